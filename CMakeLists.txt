@@ -1,0 +1,59 @@
+cmake_minimum_required(VERSION 3.18)
+project(nibbletune LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(WARNING "No C++ compiler: nibbletune will use its slower PyTorch reference path.")
+  return()
+endif()
+enable_language(CXX)
+include(CheckCXXCompilerFlag)
+find_package(Threads REQUIRED)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+if(WIN32)
+  set(CMAKE_SHARED_MODULE_SUFFIX .pyd)
+endif()
+
+# Named like extension modules, so that Python's import system finds them. They are opened with
+# ctypes and link against neither Python nor torch.
+function(add_native_library name)
+  add_library(${name} MODULE ${ARGN})
+  set_target_properties(${name} PROPERTIES PREFIX "_")
+  install(TARGETS ${name} LIBRARY DESTINATION nibbletune/kernels)
+endfunction()
+
+# One library per instruction set: in a shared one, the linker may keep the AVX-512 copy of an
+# inline function for every caller.
+function(add_kernels name)
+  cmake_parse_arguments(ARG "" "" "DEFINES;FLAGS" ${ARGN})
+  list(GET ARG_FLAGS -1 newest_flag)
+  check_cxx_compiler_flag(${newest_flag} CAN_BUILD_${name})
+  if(NOT CAN_BUILD_${name})
+    return()
+  endif()
+  add_native_library(${name}
+    csrc/attention.cpp csrc/matmul.cpp csrc/pointwise.cpp csrc/quantize.cpp csrc/threads.cpp)
+  target_compile_definitions(${name} PRIVATE ${ARG_DEFINES})
+  target_compile_options(${name} PRIVATE ${ARG_FLAGS})
+  target_link_libraries(${name} PRIVATE Threads::Threads)
+endfunction()
+
+add_native_library(features csrc/features.cpp)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  if(MSVC)
+    add_kernels(avx2 DEFINES NT_AVX2 FLAGS /arch:AVX2)
+    add_kernels(avx512 DEFINES NT_AVX512 FLAGS /arch:AVX512)
+  else()
+    # Contracting a * b + c would round decoded scales differently from the reference.
+    set(avx2 -ffp-contract=off -mfma -mf16c -mavx2)
+    set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+    add_kernels(avx2 DEFINES NT_AVX2 FLAGS ${avx2})
+    add_kernels(avx512 DEFINES NT_AVX512 FLAGS ${avx512})
+    add_kernels(avx512bf16 DEFINES NT_AVX512 NT_BF16_DOT FLAGS ${avx512} -mavx512bf16)
+  endif()
+endif()

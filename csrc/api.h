@@ -1,0 +1,89 @@
+// The C interface, mirrored by src/nibbletune/kernels/abi.py. It is built once per instruction set.
+#pragma once
+#include <cstdint>
+
+#if defined(_WIN32)
+#define NT_EXPORT extern "C" __declspec(dllexport)
+#else
+#define NT_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
+
+namespace nt {
+
+using Index = int64_t;
+
+enum class Format : int32_t { f32, bf16, f16, nibbles, int8 };
+enum class Activation : int32_t { silu, gelu_tanh };
+
+// Row-major storage. The fields after `stride` serve the packed formats only.
+struct Matrix {
+  Format format;
+  void* data;
+  Index rows, cols, stride;
+  const void* scales = nullptr;  // float, or one byte each when nested_scales is set
+  const float* codebook = nullptr;
+  int32_t block_shift = 0;  // log2 of the block size
+  const float* nested_scales = nullptr;
+  const float* nested_map = nullptr;
+  const float* nested_offset = nullptr;
+};
+
+// left @ right, or left @ right.T
+struct Term {
+  Matrix left, right;
+  int32_t transposed;
+};
+
+// [tokens, heads, width], with the last axis contiguous.
+struct Heads {
+  Format format;
+  void* data;
+  Index heads, width, token_stride, head_stride;
+};
+
+struct Attention {
+  Heads query, key, value, out;
+  float* log_sums;      // [heads, tokens]: written by the forward pass, read by the backward pass
+  const Index* bounds;  // example i is the tokens [bounds[i], bounds[i + 1])
+  Index examples;
+  Index window;  // 0: none
+  float scale;
+  float softcap;  // 0: none
+};
+
+using ForkJoin = void (*)(void (*work)(void*), void* argument, unsigned threads, unsigned flags);
+
+}  // namespace nt
+
+// Lends the kernels torch's OpenMP team, so that no second pool competes with it.
+NT_EXPORT void nt_use_team(nt::ForkJoin fork_join);
+
+// The rest return 0, or 1 when memory or threads ran out.
+
+// A value above thresholds[i] and not above the next one gets codes[i + 1].
+NT_EXPORT int nt_quantize_nibbles(int threads, const nt::Matrix* values, int32_t block_size,
+                                  const float* thresholds, const float* codes, uint8_t* packed,
+                                  float* absmax);
+NT_EXPORT int nt_quantize_int8(int threads, const nt::Matrix* values, int8_t* codes, float* absmax);
+NT_EXPORT int nt_dequantize(int threads, const nt::Matrix* packed, const nt::Matrix* out);
+
+// out = scale * sum(terms) + bias
+NT_EXPORT int nt_matmul(int threads, const nt::Term* terms, int32_t count, float scale,
+                        const float* bias, const nt::Matrix* out);
+
+NT_EXPORT int nt_attention(int threads, const nt::Attention* problem);
+// The key and value gradients are per query head; the caller sums each group.
+NT_EXPORT int nt_attention_backward(int threads, const nt::Attention* problem,
+                                    const nt::Heads* grad_out, const nt::Heads* grad_query,
+                                    const nt::Heads* grad_key, const nt::Heads* grad_value);
+
+NT_EXPORT int nt_rms_norm(int threads, const nt::Matrix* x, const float* weight, float eps,
+                          const nt::Matrix* out);
+NT_EXPORT int nt_rms_norm_backward(int threads, const nt::Matrix* grad, const nt::Matrix* x,
+                                   const float* weight, float eps, const nt::Matrix* grad_x);
+
+NT_EXPORT int nt_gate(int threads, nt::Activation activation, const nt::Matrix* gate,
+                      const nt::Matrix* up, const nt::Matrix* out);
+NT_EXPORT int nt_gate_backward(int threads, nt::Activation activation, const nt::Matrix* grad,
+                               const nt::Matrix* gate, const nt::Matrix* up,
+                               const nt::Matrix* grad_gate, const nt::Matrix* grad_up);

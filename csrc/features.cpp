@@ -1,0 +1,60 @@
+// What this CPU and its operating system can run. Built with no instruction-set flags.
+#include "api.h"
+
+#if defined(__x86_64__) || defined(_M_X64)
+#if defined(_MSC_VER)
+#include <intrin.h>
+#else
+#include <cpuid.h>
+#endif
+
+namespace {
+
+struct Registers {
+  uint32_t a, b, c, d;
+};
+
+#if defined(_MSC_VER)
+Registers cpuid(int leaf, int subleaf) {
+  int r[4];
+  __cpuidex(r, leaf, subleaf);
+  return {uint32_t(r[0]), uint32_t(r[1]), uint32_t(r[2]), uint32_t(r[3])};
+}
+uint32_t state_saved_by_os() { return uint32_t(_xgetbv(0)); }
+#else
+Registers cpuid(int leaf, int subleaf) {
+  Registers r;
+  __cpuid_count(leaf, subleaf, r.a, r.b, r.c, r.d);
+  return r;
+}
+uint32_t state_saved_by_os() {
+  uint32_t low, high;
+  __asm__("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return low;
+}
+#endif
+
+bool has(uint32_t bits, uint32_t wanted) { return (bits & wanted) == wanted; }
+
+}  // namespace
+
+// Names separated by spaces, the fastest first.
+NT_EXPORT const char* nt_features() {
+  constexpr uint32_t fma = 1u << 12, xgetbv = 1u << 27, avx = 1u << 28, f16c = 1u << 29;
+  constexpr uint32_t avx2 = 1u << 5, avx512_f_dq_bw_vl = 1u << 16 | 1u << 17 | 1u << 30 | 1u << 31;
+  constexpr uint32_t avx512_bf16 = 1u << 5, amx_bf16 = 1u << 22;
+  constexpr uint32_t ymm_state = 0x6, zmm_state = 0xe6, tile_state = 0x60000;
+
+  if (cpuid(0, 0).a < 7 || !has(cpuid(1, 0).c, fma | xgetbv | avx | f16c)) return "";
+  const uint32_t state = state_saved_by_os();
+  const Registers extended = cpuid(7, 0);
+  if (!has(state, ymm_state) || !has(extended.b, avx2)) return "";
+  if (!has(state, zmm_state) || !has(extended.b, avx512_f_dq_bw_vl)) return "avx2";
+  if (extended.a < 1 || !has(cpuid(7, 1).a, avx512_bf16)) return "avx512 avx2";
+  if (!has(state, tile_state) || !has(extended.d, amx_bf16)) return "avx512bf16 avx512 avx2";
+  return "amx avx512bf16 avx512 avx2";
+}
+
+#else
+NT_EXPORT const char* nt_features() { return ""; }
+#endif

@@ -1,0 +1,112 @@
+// RMSNorm and the gated activation, each in one pass over memory. All operands share one format.
+#include <cmath>
+
+#include "rows.h"
+#include "threads.h"
+
+namespace nt {
+namespace {
+
+constexpr Index kValuesPerTask = 1 << 14;
+
+// Calls work(row_of) for each row, where row_of(matrix) is a typed pointer to that row.
+template <class Work>
+int for_each_row(int threads, const Matrix& like, Work work) {
+  return parallel_ranges(threads, like.rows, kValuesPerTask / like.cols, [&](Index first, Index last) {
+    with_type(like.format, nullptr, [&](auto* typed) {
+      for (Index row = first; row < last; ++row) {
+        work([&](const Matrix* m) { return static_cast<decltype(typed)>(m->data) + row * m->stride; });
+      }
+    });
+  });
+}
+
+template <class T>
+float inverse_rms(const T* x, Index count, float eps) {
+  Vec squares = splat(0);
+  for (Index i = 0; i < count; i += kLanes) {
+    const Vec v = load(x + i, count - i);
+    squares = fma(v, v, squares);
+  }
+  return 1 / std::sqrt(sum_of(squares) / count + eps);
+}
+
+// Both activations are x * sigmoid(x * (linear + cubic * x^2)).
+struct Gate {
+  Vec linear, cubic;
+
+  explicit Gate(Activation activation) : linear(splat(1)), cubic(splat(0)) {
+    if (activation == Activation::gelu_tanh) {
+      linear = splat(1.59576912f);  // 2 * sqrt(2 / pi)
+      cubic = linear * splat(0.044715f);
+    }
+  }
+
+  NT_INLINE Vec openness(Vec x) const { return sigmoid(x * fma(cubic * x, x, linear)); }
+
+  NT_INLINE Vec derivative(Vec x, Vec open) const {
+    const Vec slope = fma(splat(3) * cubic * x, x, linear);
+    return fma(x * open * (splat(1) - open), slope, open);
+  }
+};
+
+}  // namespace
+}  // namespace nt
+
+using namespace nt;
+
+int nt_rms_norm(int threads, const Matrix* x, const float* weight, float eps, const Matrix* out) {
+  return for_each_row(threads, *x, [&](auto row_of) {
+    const auto* values = row_of(x);
+    auto* normed = row_of(out);
+    const Vec inverse = splat(inverse_rms(values, x->cols, eps));
+    for (Index i = 0, rest = x->cols; rest > 0; i += kLanes, rest -= kLanes) {
+      store(normed + i, load(values + i, rest) * inverse * load(weight + i, rest), rest);
+    }
+  });
+}
+
+int nt_rms_norm_backward(int threads, const Matrix* grad, const Matrix* x, const float* weight,
+                         float eps, const Matrix* grad_x) {
+  return for_each_row(threads, *x, [&](auto row_of) {
+    const auto *values = row_of(x), *grads = row_of(grad);
+    auto* out = row_of(grad_x);
+    const float inverse = inverse_rms(values, x->cols, eps);
+    Vec overlap = splat(0);
+    for (Index i = 0, rest = x->cols; rest > 0; i += kLanes, rest -= kLanes) {
+      overlap = fma(load(grads + i, rest) * load(weight + i, rest), load(values + i, rest), overlap);
+    }
+    const Vec along_x = splat(sum_of(overlap) / x->cols * inverse * inverse);
+    for (Index i = 0, rest = x->cols; rest > 0; i += kLanes, rest -= kLanes) {
+      const Vec weighted = load(grads + i, rest) * load(weight + i, rest);
+      store(out + i, (weighted - load(values + i, rest) * along_x) * splat(inverse), rest);
+    }
+  });
+}
+
+int nt_gate(int threads, Activation activation, const Matrix* gate, const Matrix* up,
+            const Matrix* out) {
+  return for_each_row(threads, *gate, [&](auto row_of) {
+    const Gate function(activation);
+    const auto *gates = row_of(gate), *ups = row_of(up);
+    auto* products = row_of(out);
+    for (Index i = 0, rest = gate->cols; rest > 0; i += kLanes, rest -= kLanes) {
+      const Vec x = load(gates + i, rest);
+      store(products + i, x * function.openness(x) * load(ups + i, rest), rest);
+    }
+  });
+}
+
+int nt_gate_backward(int threads, Activation activation, const Matrix* grad, const Matrix* gate,
+                     const Matrix* up, const Matrix* grad_gate, const Matrix* grad_up) {
+  return for_each_row(threads, *gate, [&](auto row_of) {
+    const Gate function(activation);
+    const auto *grads = row_of(grad), *gates = row_of(gate), *ups = row_of(up);
+    auto *gate_grads = row_of(grad_gate), *up_grads = row_of(grad_up);
+    for (Index i = 0, rest = gate->cols; rest > 0; i += kLanes, rest -= kLanes) {
+      const Vec x = load(gates + i, rest), open = function.openness(x), g = load(grads + i, rest);
+      store(gate_grads + i, g * load(ups + i, rest) * function.derivative(x, open), rest);
+      store(up_grads + i, g * x * open, rest);
+    }
+  });
+}

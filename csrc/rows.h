@@ -1,0 +1,117 @@
+// Reading and writing a run of one row of a matrix, whatever its format.
+#pragma once
+#include <type_traits>
+
+#include "simd/vec.h"
+
+namespace nt {
+
+constexpr int kNestedBlockShift = 8;
+
+template <class T>
+constexpr Format format_of = std::is_same_v<T, float>  ? Format::f32
+                             : std::is_same_v<T, BF16> ? Format::bf16
+                                                       : Format::f16;
+
+// Calls use(pointer) with the pointer typed as a float format says.
+template <class Use>
+NT_INLINE void with_type(Format format, void* data, Use use) {
+  if (format == Format::f32) return use(static_cast<float*>(data));
+  if (format == Format::bf16) return use(static_cast<BF16*>(data));
+  return use(static_cast<F16*>(data));
+}
+
+template <class From, class To>
+NT_INLINE void convert(const From* from, Index count, To* to) {
+  for (Index i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i), count - i);
+}
+
+NT_INLINE float block_scale(const Matrix& m, Index block) {
+  if (!m.nested_scales) return static_cast<const float*>(m.scales)[block];
+  const uint8_t code = static_cast<const uint8_t*>(m.scales)[block];
+  return m.nested_map[code] * m.nested_scales[block >> kNestedBlockShift] + *m.nested_offset;
+}
+
+// Blocks run over the flattened matrix, so a run can start anywhere in a block, or in a byte.
+template <class T>
+void decode_nibbles(const Matrix& m, Index at, Index count, T* out) {
+  const uint8_t* bytes = static_cast<const uint8_t*>(m.data);
+  const Codebook codebook(m.codebook);
+  const int shift = m.block_shift;
+  for (const Index end = at + count; at < end;) {
+    const Index block = at >> shift, stop = std::min(end, (block + 1) << shift);
+    const Vec scale = splat(block_scale(m, block));
+    const auto decode_one = [&] {
+      const int code = at & 1 ? bytes[at >> 1] & 15 : bytes[at >> 1] >> 4;
+      store(out++, splat(m.codebook[code]) * scale, 1);
+      ++at;
+    };
+    if (at & 1) decode_one();
+    for (; at + kLanes <= stop; at += kLanes, out += kLanes) {
+      store(out, codebook.decode(bytes + (at >> 1)) * scale);
+    }
+    while (at < stop) decode_one();
+  }
+}
+
+template <class T>
+void decode_int8(const int8_t* codes, float absmax, Index count, T* out) {
+  for (Index i = 0; i < count; i += kLanes) {
+    store(out + i, load(codes + i, count - i) * splat(absmax) * splat(1.0f / 127), count - i);
+  }
+}
+
+template <class T>
+void copy_row(const Matrix& m, Index row, Index col, Index count, T* out) {
+  const Index at = row * m.stride + col;
+  if (m.format == Format::nibbles) {
+    decode_nibbles(m, at, count, out);
+  } else if (m.format == Format::int8) {
+    const float absmax = static_cast<const float*>(m.scales)[row];
+    decode_int8(static_cast<const int8_t*>(m.data) + at, absmax, count, out);
+  } else {
+    with_type(m.format, m.data, [&](auto* data) { convert(data + at, count, out); });
+  }
+}
+
+// The run as `padded` values of T, zero after `count`: in place if it can be, else in `buffer`.
+template <class T>
+NT_INLINE const T* read_row(const Matrix& m, Index row, Index col, Index count, Index padded,
+                            T* buffer) {
+  if (m.format == format_of<T> && count == padded) {
+    return static_cast<const T*>(m.data) + row * m.stride + col;
+  }
+  copy_row(m, row, col, count, buffer);
+  if (padded > count) std::fill(buffer + count, buffer + padded, T{});
+  return buffer;
+}
+
+inline void write_row(const Matrix& m, Index row, Index col, Index count, const float* values) {
+  with_type(m.format, m.data, [&](auto* data) { convert(values, count, data + row * m.stride + col); });
+}
+
+// Short runs a row apart defeat the hardware prefetcher.
+NT_INLINE void prefetch_row(const Matrix& m, Index row, Index col, Index count) {
+  constexpr int bits_per_value[] = {32, 16, 16, 4, 8};
+  if (row >= m.rows) return;
+  const int bits = bits_per_value[static_cast<int>(m.format)];
+  const char* start = static_cast<const char*>(m.data) + ((row * m.stride + col) * bits >> 3);
+  const Index bytes = count * bits >> 3;
+  for (Index offset = 0; offset < bytes; offset += 64) NT_PREFETCH(start + offset);
+  NT_PREFETCH(start + bytes);
+}
+
+NT_INLINE float dot(const float* a, const float* b, Index count) {
+  constexpr int chains = 4;  // hides the latency of fma
+  Vec sums[chains] = {splat(0), splat(0), splat(0), splat(0)};
+  Index i = 0;
+  for (; i + chains * kLanes <= count; i += chains * kLanes) {
+    NT_UNROLL for (int c = 0; c < chains; ++c) {
+      sums[c] = fma(load(a + i + c * kLanes), load(b + i + c * kLanes), sums[c]);
+    }
+  }
+  for (; i < count; i += kLanes) sums[0] = fma(load(a + i, count - i), load(b + i, count - i), sums[0]);
+  return sum_of((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+}  // namespace nt

@@ -1,0 +1,111 @@
+// AVX-512 (F, DQ, BW, VL), and its BF16 dot product where NT_BF16_DOT is defined.
+// vec.h lists what an instruction set provides.
+#pragma once
+#include <immintrin.h>
+
+namespace nt {
+
+constexpr int kLanes = 16;
+constexpr int kTileRows = 6, kTileVecs = 4;  // 24 of the 32 registers hold sums
+
+struct Vec {
+  __m512 raw;
+};
+
+NT_INLINE Vec splat(float x) { return {_mm512_set1_ps(x)}; }
+NT_INLINE Vec operator+(Vec a, Vec b) { return {_mm512_add_ps(a.raw, b.raw)}; }
+NT_INLINE Vec operator-(Vec a, Vec b) { return {_mm512_sub_ps(a.raw, b.raw)}; }
+NT_INLINE Vec operator*(Vec a, Vec b) { return {_mm512_mul_ps(a.raw, b.raw)}; }
+NT_INLINE Vec operator/(Vec a, Vec b) { return {_mm512_div_ps(a.raw, b.raw)}; }
+NT_INLINE Vec fma(Vec a, Vec b, Vec c) { return {_mm512_fmadd_ps(a.raw, b.raw, c.raw)}; }
+NT_INLINE Vec max(Vec a, Vec b) { return {_mm512_max_ps(a.raw, b.raw)}; }
+NT_INLINE Vec min(Vec a, Vec b) { return {_mm512_min_ps(a.raw, b.raw)}; }
+NT_INLINE Vec abs(Vec a) { return {_mm512_abs_ps(a.raw)}; }
+
+NT_INLINE Vec round(Vec a) {
+  return {_mm512_roundscale_ps(a.raw, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)};
+}
+
+NT_INLINE Vec times_power_of_two(Vec a, Vec exponent) {
+  return {_mm512_scalef_ps(a.raw, exponent.raw)};
+}
+
+NT_INLINE Vec if_greater(Vec a, Vec b, Vec then, Vec otherwise) {
+  const __mmask16 greater = _mm512_cmp_ps_mask(a.raw, b.raw, _CMP_GT_OQ);
+  return {_mm512_mask_blend_ps(greater, otherwise.raw, then.raw)};
+}
+
+NT_INLINE Vec load(const float* p) { return {_mm512_loadu_ps(p)}; }
+
+NT_INLINE Vec load(const F16* p) {
+  return {_mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)p))};
+}
+
+NT_INLINE Vec load(const BF16* p) {
+  const __m512i wide = _mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)p));
+  return {_mm512_castsi512_ps(_mm512_slli_epi32(wide, 16))};
+}
+
+NT_INLINE Vec load(const int8_t* p) {
+  return {_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)p)))};
+}
+
+NT_INLINE void store(float* p, Vec a) { _mm512_storeu_ps(p, a.raw); }
+
+NT_INLINE void store(F16* p, Vec a) {
+  _mm256_storeu_si256((__m256i*)p, _mm512_cvtps_ph(a.raw, _MM_FROUND_TO_NEAREST_INT));
+}
+
+// In the low half of each lane. The BF16 conversion instruction flushes subnormals; torch does not.
+NT_INLINE __m512i round_to_bf16(Vec a) {
+  const __m512i bits = _mm512_castps_si512(a.raw);
+  const __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
+  const __m512i rounded = _mm512_add_epi32(bits, _mm512_add_epi32(odd, _mm512_set1_epi32(0x7fff)));
+  const __mmask16 nan = _mm512_cmp_ps_mask(a.raw, a.raw, _CMP_UNORD_Q);
+  return _mm512_mask_blend_epi32(nan, _mm512_srli_epi32(rounded, 16), _mm512_set1_epi32(0x7fc0));
+}
+
+NT_INLINE void store(BF16* p, Vec a) {
+  _mm256_storeu_si256((__m256i*)p, _mm512_cvtepi32_epi16(round_to_bf16(a)));
+}
+
+struct Codebook {
+  __m512 table;
+
+  explicit Codebook(const float* values) : table(_mm512_loadu_ps(values)) {}
+
+  NT_INLINE Vec decode(const uint8_t* bytes) const {
+    const __m512i words = _mm512_castsi128_si512(_mm_loadl_epi64((const __m128i*)bytes));
+    const __m512i halves = _mm512_set_epi32(1, 1, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0);
+    const __m512i shifts = _mm512_set_epi32(24, 28, 16, 20, 8, 12, 0, 4, 24, 28, 16, 20, 8, 12, 0, 4);
+    const __m512i codes = _mm512_srlv_epi32(_mm512_permutexvar_epi32(halves, words), shifts);
+    return {_mm512_permutexvar_ps(codes, table)};  // reads the low four bits of each lane
+  }
+};
+
+// Four rounds of interleaving row i with row i + 8.
+NT_INLINE void transpose(Vec (&v)[kLanes]) {
+  const __m512i low = _mm512_set_epi32(23, 7, 22, 6, 21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
+  const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+  NT_UNROLL for (int pass = 0; pass < 4; ++pass) {
+    Vec mixed[kLanes];
+    NT_UNROLL for (int i = 0; i < 8; ++i) {
+      mixed[2 * i].raw = _mm512_permutex2var_ps(v[i].raw, low, v[i + 8].raw);
+      mixed[2 * i + 1].raw = _mm512_permutex2var_ps(v[i].raw, high, v[i + 8].raw);
+    }
+    NT_UNROLL for (int i = 0; i < kLanes; ++i) v[i] = mixed[i];
+  }
+}
+
+#ifdef NT_BF16_DOT
+NT_INLINE Vec pair_bf16(Vec first, Vec second) {
+  const __m512i high = _mm512_slli_epi32(round_to_bf16(second), 16);
+  return {_mm512_castsi512_ps(_mm512_or_si512(round_to_bf16(first), high))};
+}
+
+NT_INLINE Vec dot_bf16_pairs(Vec a, Vec b, Vec sum) {
+  return {_mm512_dpbf16_ps(sum.raw, (__m512bh)a.raw, (__m512bh)b.raw)};
+}
+#endif
+
+}  // namespace nt

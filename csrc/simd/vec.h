@@ -1,0 +1,105 @@
+// The vector type that every kernel is written against.
+//
+// An instruction set is one header that provides, on `Vec` (kLanes floats):
+//   kTileRows, kTileVecs    the matmul's register tile
+//   splat + - * / fma abs round times_power_of_two if_greater
+//   max, min                which return their second argument when it is NaN
+//   load, store             unaligned, converting from and to F16 and BF16 (load: int8 too)
+//   Codebook::decode        kLanes nibbles, high one first, through a 16-entry table
+//   transpose               of kLanes vectors
+// and, with NT_BF16_DOT, pair_bf16 and dot_bf16_pairs on lanes that hold two BF16 values.
+#pragma once
+#include <algorithm>
+#include <cstring>
+
+#include "../api.h"
+
+#if defined(_MSC_VER) && !defined(__clang__)
+#define NT_INLINE __forceinline
+#define NT_UNROLL
+#define NT_UNROLL_BY_4
+#define NT_PREFETCH(address) ((void)(address))
+#else
+#ifndef NT_INLINE
+#define NT_INLINE inline __attribute__((always_inline))
+#endif
+#define NT_UNROLL _Pragma("GCC unroll 16")
+#define NT_UNROLL_BY_4 _Pragma("GCC unroll 4")
+#define NT_PREFETCH(address) __builtin_prefetch(address)
+#endif
+
+namespace nt {
+struct BF16 {
+  uint16_t bits;
+};
+struct F16 {
+  uint16_t bits;
+};
+}  // namespace nt
+
+#if defined(NT_AVX512)
+#include "avx512.h"
+#elif defined(NT_AVX2)
+#include "avx2.h"
+#else
+#error "Define the instruction set to build for."
+#endif
+
+namespace nt {
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// Touches at most `available` elements; the other lanes are zero.
+template <class T>
+NT_INLINE Vec load(const T* p, Index available) {
+  if (available >= kLanes) return load(p);
+  T padded[kLanes] = {};
+  std::memcpy(padded, p, available * sizeof(T));
+  return load(padded);
+}
+
+template <class T>
+NT_INLINE void store(T* p, Vec a, Index available) {
+  if (available >= kLanes) return store(p, a);
+  T padded[kLanes];
+  store(padded, a);
+  std::memcpy(p, padded, available * sizeof(T));
+}
+
+template <class Combine>
+NT_INLINE float reduce(Vec a, Combine combine) {
+  float lanes[kLanes];
+  store(lanes, a);
+  NT_UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
+    NT_UNROLL for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
+  }
+  return lanes[0];
+}
+
+NT_INLINE float sum_of(Vec a) {
+  return reduce(a, [](float x, float y) { return x + y; });
+}
+
+NT_INLINE float max_of(Vec a) {
+  return reduce(a, [](float x, float y) { return std::max(x, y); });
+}
+
+// Zero below -60, which keeps slow subnormals out of later products. NaN stays NaN.
+NT_INLINE Vec exp(Vec x) {
+  const Vec floor = splat(-60.0f);
+  const Vec clamped = min(splat(80.0f), max(floor, x));
+  const Vec twos = round(clamped * splat(1.44269504f));
+  // ln 2 in two parts, the first short enough to multiply exactly.
+  const Vec rest = fma(twos, splat(-1.42860682e-6f), fma(twos, splat(-0.693145752f), clamped));
+  Vec series = splat(1.0f / 5040);
+  NT_UNROLL for (float coefficient : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = fma(series, rest, splat(coefficient));
+  }
+  return if_greater(floor, x, splat(0.0f), times_power_of_two(series, twos));
+}
+
+NT_INLINE Vec sigmoid(Vec x) { return splat(1.0f) / (splat(1.0f) + exp(splat(0.0f) - x)); }
+NT_INLINE Vec tanh(Vec x) { return fma(sigmoid(x + x), splat(2.0f), splat(-1.0f)); }
+
+}  // namespace nt

@@ -1,0 +1,17 @@
+"""The error for mistakes that a user can put right, and the channel for everything else."""
+
+import logging
+from collections.abc import Iterable
+
+log = logging.getLogger("nibbletune")
+
+
+class NibbletuneError(ValueError):
+    """Bad input or an unsupported request. The message names the cause and, if it can, the fix."""
+
+
+def some_of(names: Iterable[object], shown: int = 5) -> str:
+    """A list for a message, cut short when it is long."""
+    listed = [str(name) for name in names]
+    rest = f" and {len(listed) - shown} more" if len(listed) > shown else ""
+    return ", ".join(listed[:shown]) + rest

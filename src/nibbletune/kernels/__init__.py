@@ -1,0 +1,18 @@
+"""The maths: a PyTorch reference for every operation, and faster backends tested against it."""
+
+from nibbletune.kernels.cross_entropy import LogitTransform, linear_cross_entropy
+from nibbletune.kernels.dispatch import backend_for, cpu_multiplies_bfloat16
+from nibbletune.kernels.linear import LowRank, linear
+from nibbletune.kernels.operands import Activation, AttentionPattern, Packed
+
+__all__ = [
+    "Activation",
+    "AttentionPattern",
+    "LogitTransform",
+    "LowRank",
+    "Packed",
+    "backend_for",
+    "cpu_multiplies_bfloat16",
+    "linear",
+    "linear_cross_entropy",
+]

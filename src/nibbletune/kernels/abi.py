@@ -1,0 +1,132 @@
+"""csrc/api.h in ctypes. A struct holds addresses only: its tensors must outlive the call."""
+
+import ctypes
+import importlib.util
+from ctypes import POINTER, c_float, c_int32, c_int64, c_void_p
+from typing import Any
+
+import torch
+
+from nibbletune.kernels import codebooks
+from nibbletune.kernels.operands import Packed
+
+FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}
+_NIBBLES, _INT8 = 3, 4
+
+
+def _fields(**types: Any) -> list[tuple[str, Any]]:
+    return list(types.items())
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = _fields(
+        format=c_int32,
+        data=c_void_p,
+        rows=c_int64,
+        cols=c_int64,
+        stride=c_int64,
+        scales=c_void_p,
+        codebook=c_void_p,
+        block_shift=c_int32,
+        nested_scales=c_void_p,
+        nested_map=c_void_p,
+        nested_offset=c_void_p,
+    )
+
+
+class Term(ctypes.Structure):
+    _fields_ = _fields(left=Matrix, right=Matrix, transposed=c_int32)
+
+
+class Heads(ctypes.Structure):
+    _fields_ = _fields(
+        format=c_int32,
+        data=c_void_p,
+        heads=c_int64,
+        width=c_int64,
+        token_stride=c_int64,
+        head_stride=c_int64,
+    )
+
+
+class Attention(ctypes.Structure):
+    _fields_ = _fields(
+        query=Heads,
+        key=Heads,
+        value=Heads,
+        out=Heads,
+        log_sums=c_void_p,
+        bounds=POINTER(c_int64),
+        examples=c_int64,
+        window=c_int64,
+        scale=c_float,
+        softcap=c_float,
+    )
+
+
+_MATRIX, _HEADS = POINTER(Matrix), POINTER(Heads)
+_ARGUMENTS: dict[str, list[Any]] = {  # after the thread count
+    "nt_quantize_nibbles": [_MATRIX, c_int32, c_void_p, c_void_p, c_void_p, c_void_p],
+    "nt_quantize_int8": [_MATRIX, c_void_p, c_void_p],
+    "nt_dequantize": [_MATRIX, _MATRIX],
+    "nt_matmul": [POINTER(Term), c_int32, c_float, c_void_p, _MATRIX],
+    "nt_attention": [POINTER(Attention)],
+    "nt_attention_backward": [POINTER(Attention), _HEADS, _HEADS, _HEADS, _HEADS],
+    "nt_rms_norm": [_MATRIX, c_void_p, c_float, _MATRIX],
+    "nt_rms_norm_backward": [_MATRIX, _MATRIX, c_void_p, c_float, _MATRIX],
+    "nt_gate": [c_int32, _MATRIX, _MATRIX, _MATRIX],
+    "nt_gate_backward": [c_int32, _MATRIX, _MATRIX, _MATRIX, _MATRIX, _MATRIX],
+}
+
+
+def library_path(name: str) -> str | None:
+    """Where the install put a native library, if it built one."""
+    spec = importlib.util.find_spec(f"{__package__}._{name}")
+    return spec.origin if spec else None
+
+
+def cpu_features() -> list[str]:
+    """The instruction sets that this machine can run, the fastest first."""
+    path = library_path("features")
+    if path is None:
+        return []
+    features = ctypes.CDLL(path).nt_features
+    features.restype = ctypes.c_char_p
+    return list(features().decode().split())
+
+
+class Library:
+    def __init__(self, path: str) -> None:
+        self._library = ctypes.CDLL(path)
+        for name, arguments in _ARGUMENTS.items():
+            getattr(self._library, name).argtypes = [c_int32, *arguments]
+        # A look-up in torch's extension searches its dependencies, and so finds its own OpenMP.
+        self.use_team(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None))
+
+    def use_team(self, fork_join: Any) -> None:
+        self._library.nt_use_team(fork_join)
+
+    def call(self, name: str, *arguments: object) -> None:
+        if getattr(self._library, name)(torch.get_num_threads(), *arguments):
+            raise MemoryError(f"{name} ran out of memory or threads.")
+
+
+def matrix(tensor: torch.Tensor) -> Matrix:
+    """A 2-D tensor whose rows are contiguous."""
+    return Matrix(FORMATS[tensor.dtype], tensor.data_ptr(), *tensor.shape, tensor.stride(0))
+
+
+def packed_matrix(packed: Packed, rows: int, cols: int) -> Matrix:
+    codes, scales = packed.codes.data_ptr(), packed.scales.data_ptr()
+    if packed.type == "int8":
+        return Matrix(_INT8, codes, rows, cols, cols, scales)
+    codebook = codebooks.codebook(packed.type, packed.device).data_ptr()
+    shift = packed.block_size.bit_length() - 1
+    nested = [part.data_ptr() for part in packed.nested or ()]
+    return Matrix(_NIBBLES, codes, rows, cols, cols, scales, codebook, shift, *nested)
+
+
+def heads(tensor: torch.Tensor) -> Heads:
+    """[tokens, heads, width] with a contiguous last axis."""
+    return Heads(FORMATS[tensor.dtype], tensor.data_ptr(), *tensor.shape[1:], *tensor.stride()[:2])

@@ -1,0 +1,57 @@
+"""Which backend serves a tensor."""
+
+import os
+from functools import cache
+
+import torch
+
+from nibbletune.errors import NibbletuneError, log
+from nibbletune.kernels import abi
+from nibbletune.kernels.cpu import CpuKernels
+from nibbletune.kernels.reference import Reference
+
+BACKEND_VARIABLE = "NIBBLETUNE_BACKEND"
+REFERENCE = Reference()
+
+
+def backend_for(tensor: torch.Tensor) -> Reference:
+    return cpu_backend(_requested()) if tensor.is_cpu else REFERENCE
+
+
+def cpu_multiplies_bfloat16() -> bool:
+    backend = cpu_backend(_requested())
+    if backend is REFERENCE:
+        return bool(torch.cpu._is_avx512_bf16_supported())
+    return backend.name == "avx512bf16"
+
+
+def native_libraries() -> dict[str, str]:
+    """The paths of the built libraries that this CPU can run, the fastest first."""
+    return {name: path for name in abi.cpu_features() if (path := abi.library_path(name))}
+
+
+def _requested() -> str:
+    return os.environ.get(BACKEND_VARIABLE) or "auto"
+
+
+@cache
+def cpu_backend(requested: str) -> Reference:
+    if requested == REFERENCE.name:
+        return REFERENCE
+    libraries = native_libraries()
+    if requested == "auto" and not libraries:
+        reason = (
+            "there are no C++ kernels for this CPU"
+            if abi.library_path("features")
+            else "nibbletune was installed without a C++ compiler; install one and reinstall"
+        )
+        log.warning(f"Using the slower PyTorch reference path: {reason}.")
+        return REFERENCE
+    name = next(iter(libraries)) if requested == "auto" else requested
+    if name not in libraries:
+        raise NibbletuneError(
+            f"{BACKEND_VARIABLE}={name} cannot run here. "
+            f"Choose from: {', '.join(['auto', *libraries, REFERENCE.name])}."
+        )
+    amx = requested == "auto" and "amx" in abi.cpu_features()
+    return CpuKernels(name, libraries[name], amx=amx)

@@ -1,0 +1,83 @@
+"""A frozen weight and a low-rank update as one differentiable product."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from nibbletune.kernels.dispatch import backend_for
+from nibbletune.kernels.operands import Packed, Term
+from nibbletune.kernels.reference import widened
+
+
+class LowRank(NamedTuple):
+    """The update scale * up @ down."""
+
+    down: torch.Tensor
+    up: torch.Tensor
+    scale: float
+    dropped_input: torch.Tensor | None = None
+
+
+def linear(
+    x: torch.Tensor,
+    weight: torch.Tensor | Packed | None,
+    bias: torch.Tensor | None = None,
+    update: LowRank | None = None,
+) -> torch.Tensor:
+    """x @ (weight + update).T + bias. `weight` is [out, in] and gets no gradient."""
+    down, up, scale, dropped = update or (None, None, 1.0, None)
+    kind = x.device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        with torch.autocast(kind, enabled=False):
+            return linear(x.to(torch.get_autocast_dtype(kind)), weight, bias, update)
+    rows = x.reshape(-1, x.shape[-1])
+    if dropped is not None:
+        dropped = dropped.reshape(rows.shape).to(x.dtype)
+    out = _Linear.apply(rows, dropped, bias, down, up, scale, weight)
+    return out.view(*x.shape[:-1], out.shape[1])
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: torch.Tensor,
+        dropped: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        down: torch.Tensor | None,
+        up: torch.Tensor | None,
+        scale: float,
+        weight: torch.Tensor | Packed | None,
+    ) -> torch.Tensor:
+        matmul = backend_for(x).matmul
+        terms = [] if weight is None else [Term(x, weight, transposed=True)]
+        if down is not None and up is not None:
+            source = x if dropped is None else dropped
+            narrow = matmul([Term(source, down, transposed=True)], scale=scale)
+            terms.append(Term(narrow, up, transposed=True))
+            ctx.save_for_backward(source, narrow, down, up)
+        ctx.weight, ctx.scale, ctx.has_dropout = weight, scale, dropped is not None
+        return matmul(terms, bias=bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        matmul = backend_for(grad).matmul
+        wants_x, wants_dropped, wants_bias, wants_down, wants_up, *_ = ctx.needs_input_grad
+        grad_dropped = grad_down = grad_up = None
+        terms = [] if ctx.weight is None else [Term(grad, ctx.weight)]
+        if saved := ctx.saved_tensors:
+            source, narrow, down, up = saved
+            grad_narrow = matmul([Term(grad, up)], scale=ctx.scale)
+            if wants_down:
+                grad_down = matmul([Term(grad_narrow.T, source)], dtype=down.dtype)
+            if wants_up:
+                grad_up = matmul([Term(narrow.T, grad)], dtype=up.dtype).T
+            if not ctx.has_dropout:
+                terms.append(Term(grad_narrow, down))
+            elif wants_dropped:
+                grad_dropped = matmul([Term(grad_narrow, down)])
+        grad_x = matmul(terms) if wants_x and terms else None
+        grad_bias = widened(grad).sum(0) if wants_bias else None
+        return grad_x, grad_dropped, grad_bias, grad_down, grad_up, None, None

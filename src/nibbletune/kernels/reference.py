@@ -1,0 +1,150 @@
+"""The definition of every kernel, in plain PyTorch, for any device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn import functional
+
+from nibbletune.kernels import codebooks
+from nibbletune.kernels.operands import (
+    NESTED_BLOCK_SIZE,
+    Activation,
+    AttentionPattern,
+    Packed,
+    Term,
+)
+
+# A multiple of every block size. Larger tensors are encoded in pieces, to bound the temporaries.
+_VALUES_AT_ONCE = 1 << 22
+
+
+def _in_blocks(values: torch.Tensor, size: int) -> torch.Tensor:
+    missing = -values.numel() % size
+    return (functional.pad(values, (0, missing)) if missing else values).view(-1, size)
+
+
+def encode_blocks(
+    values: torch.Tensor, codebook: str, block_size: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """One code per value, padded with zeros to whole blocks, and each block's absmax."""
+    blocks = _in_blocks(values.float(), block_size)
+    absmax = blocks.abs().amax(dim=1)
+    divisors = absmax.clamp(min=1e-38)[:, None]
+    scaled = blocks * divisors.reciprocal()
+    if values.numel() % block_size:
+        scaled[-1] = blocks[-1] / divisors[-1]  # as the format's own encoder does
+    thresholds, codes = codebooks.encoder(codebook, values.device)
+    intervals = torch.bucketize(scaled.view(-1), thresholds, out_int32=True)
+    return codes.index_select(0, intervals), absmax
+
+
+def block_scales(packed: Packed) -> torch.Tensor:
+    if packed.nested is None:
+        return packed.scales
+    absmax, codebook, offset = packed.nested
+    levels = _in_blocks(codebook.index_select(0, packed.scales.int()), NESTED_BLOCK_SIZE)
+    return (levels * absmax[:, None] + offset).view(-1)[: packed.scales.numel()]
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """At least float32."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+class Reference:
+    """A backend. Faster ones inherit whatever they do not cover."""
+
+    name = "reference"
+
+    def quantize_nibbles(
+        self, values: torch.Tensor, codebook: str, block_size: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Bytes and block absmax for a flat tensor. A NaN or infinity shows in the absmax."""
+        packed, absmax = [], []
+        for piece in values.split(_VALUES_AT_ONCE):
+            codes, piece_absmax = encode_blocks(piece, codebook, block_size)
+            packed.append((codes[::2] * 16 + codes[1::2])[: (piece.numel() + 1) // 2])
+            absmax.append(piece_absmax)
+        return torch.cat(packed), torch.cat(absmax)
+
+    def quantize_int8(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Codes and row absmax for a float16 matrix."""
+        rows = rows.float()
+        absmax = rows.abs().amax(dim=1) if rows.shape[1] else rows.new_zeros(len(rows))
+        factors = torch.where(absmax > 0, absmax.reciprocal() * 127, 0)
+        return (rows * factors[:, None]).round_().to(torch.int8), absmax
+
+    def dequantize(self, packed: Packed, dtype: torch.dtype) -> torch.Tensor:
+        scales = block_scales(packed)[:, None]
+        if packed.type == "int8":
+            values = (packed.codes.view(len(scales), packed.block_size) * scales).mul_(1 / 127)
+        else:
+            codebook = codebooks.codebook(packed.type, packed.device)
+            pairs = torch.cartesian_prod(codebook, codebook)  # what each byte stands for
+            levels = pairs.index_select(0, packed.codes.view(-1).int()).view(-1)
+            values = _in_blocks(levels, packed.block_size).mul_(scales)
+        return values.view(-1)[: packed.shape.numel()].view(packed.shape).to(dtype)
+
+    def matmul(
+        self,
+        terms: Sequence[Term],
+        *,
+        scale: float = 1.0,
+        bias: torch.Tensor | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> torch.Tensor:
+        """scale * sum(terms) + bias, as `dtype` (the left operands' by default). No autograd."""
+        first, *others = terms
+        total = first.left @ self._right_of(first)
+        for term in others:
+            total.addmm_(term.left, self._right_of(term))
+        total = total.to(dtype or total.dtype)
+        if scale != 1:
+            total *= scale
+        return total if bias is None else total.add_(bias)
+
+    def _right_of(self, term: Term) -> torch.Tensor:
+        left, right, transposed = term
+        if isinstance(right, Packed):
+            right = self.dequantize(right, left.dtype)
+        right = right.to(left.dtype)
+        return right.T if transposed else right
+
+    def attention(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, pattern: AttentionPattern
+    ) -> torch.Tensor:
+        """Takes and returns [tokens, heads, width]. Keys and values may have fewer heads."""
+        group = query.shape[1] // key.shape[1]
+        key, value = (part.repeat_interleave(group, dim=1) for part in (key, value))
+        parts = (
+            part.transpose(0, 1)[None].split(pattern.lengths, 2) for part in (query, key, value)
+        )
+        outputs = [_attend(q, k, v, pattern) for q, k, v in zip(*parts, strict=True)]
+        return torch.cat([output[0].transpose(0, 1) for output in outputs])
+
+    def rms_norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+        """`weight` is frozen."""
+        wide = widened(x)
+        return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(x.dtype)
+
+    def gate(self, gate: torch.Tensor, up: torch.Tensor, activation: Activation) -> torch.Tensor:
+        if activation == "silu":
+            return functional.silu(gate) * up
+        return functional.gelu(gate, approximate="tanh") * up
+
+
+def _attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, pattern: AttentionPattern
+) -> torch.Tensor:
+    length = query.shape[2]
+    window = min(length, pattern.window or length)
+    visible = None
+    if window < length or pattern.softcap:
+        visible = query.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
+    if visible is None or not pattern.softcap:
+        return functional.scaled_dot_product_attention(
+            query, key, value, visible, pattern.dropout, visible is None, scale=pattern.scale
+        )
+    logits = (widened(query @ key.mT) * (pattern.scale / pattern.softcap)).tanh() * pattern.softcap
+    weights = logits.masked_fill(~visible, -torch.inf).softmax(-1).to(value.dtype)
+    return functional.dropout(weights, pattern.dropout) @ value
