@@ -1,0 +1,3 @@
+from nibbletune.cli import main
+
+main()

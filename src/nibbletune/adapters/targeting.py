@@ -1,0 +1,113 @@
+"""Which layers a config adapts, by peft's rules."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import TypeVar
+
+from torch import nn
+
+from nibbletune.adapters.config import ALL_LINEAR, LoraConfig
+from nibbletune.errors import NibbletuneError, log, some_of
+from nibbletune.quant.layers import is_linear
+
+T = TypeVar("T")
+
+_MODEL_TYPES_BY_TARGETS = {
+    "q_proj v_proj": "bart gemma gemma2 gemma3_text gpt_neo gptj llama llama4 mistral mixtral opt "
+    "qwen2 qwen3 stablelm",
+    "q_proj v_proj fc1 fc2": "phi",
+    "c_attn": "gpt2 gpt_bigcode",
+    "query_key_value": "bloom falcon gpt_neox",
+    "query value": "bert electra layoutlm roberta xlm-roberta",
+    "q v": "mt5 t5",
+    "qkv_proj": "codegen",
+    "Wqkv": "mpt",
+}
+DEFAULT_TARGETS = {
+    model_type: targets.split()
+    for targets, model_types in _MODEL_TYPES_BY_TARGETS.items()
+    for model_type in model_types.split()
+}
+
+
+def find_targets(model: nn.Module, config: LoraConfig) -> list[str]:
+    modules = {name: module for name, module in model.named_modules() if name}
+    linear = [name for name, module in modules.items() if is_linear(module)]
+    known = some_of(dict.fromkeys(_last_part(name) for name in linear), shown=12)
+    wanted = config.target_modules
+    if wanted is None:
+        wanted = DEFAULT_TARGETS.get(getattr(getattr(model, "config", None), "model_type", ""))
+        if wanted is None:
+            raise NibbletuneError(f"Set target_modules: '{ALL_LINEAR}', or some of {known}.")
+    elif is_all_linear(wanted):
+        head = getattr(model, "get_output_embeddings", lambda: None)()
+        wanted = {name for name in linear if modules[name] is not head}
+
+    names = [
+        name
+        for name in modules
+        if _matches(name, wanted)
+        and not _matches(name, config.exclude_modules or ())
+        and (isinstance(wanted, str) or name in wanted or _in_chosen_layer(name, config))
+    ]
+    if not names:
+        raise NibbletuneError(
+            f"The targets {config.target_modules or wanted} select no layer. "
+            f"This model's linear layers are: {known}."
+        )
+    for name in names:
+        # MultiheadAttention reads its projection's weight, and would bypass an adapter.
+        parent = model.get_submodule(name.rpartition(".")[0])
+        culprit = parent if isinstance(parent, nn.MultiheadAttention) else modules[name]
+        if not is_linear(culprit):
+            raise NibbletuneError(
+                f"Cannot adapt {name} ({type(culprit).__name__}): "
+                "only Linear and Conv1D layers are supported."
+            )
+    if not isinstance(wanted, str):
+        unused = [entry for entry in wanted if not any(_matches(name, [entry]) for name in modules)]
+        if unused:
+            log.warning(f"No layer is named {some_of(unused)}. This model has: {known}.")
+    return names
+
+
+def is_all_linear(targets: object) -> bool:
+    return isinstance(targets, str) and targets.lower() == ALL_LINEAR
+
+
+def shortest_list(model: nn.Module, names: list[str]) -> list[str]:
+    """A target list that selects exactly `names`: their last parts, if nothing else has those."""
+    endings = sorted({_last_part(name) for name in names})
+    selected = [name for name, _ in model.named_modules() if _matches(name, endings)]
+    return endings if selected == names else names
+
+
+def setting_for(name: str, by_pattern: Mapping[str, T], default: T) -> T:
+    """The value of the first pattern that matches the name, or its ending after a dot."""
+    for pattern, value in by_pattern.items():
+        if re.fullmatch(rf"(?:.*\.)?(?:{pattern})", name):
+            return value
+    return default
+
+
+def _last_part(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def _matches(name: str, choice: str | Collection[str]) -> bool:
+    if isinstance(choice, str):
+        return re.fullmatch(choice, name) is not None
+    parts = name.split(".")
+    return any(".".join(parts[start:]) in choice for start in range(len(parts)))
+
+
+def _in_chosen_layer(name: str, config: LoraConfig) -> bool:
+    chosen = config.layers_to_transform
+    if chosen is None or chosen == []:
+        return True
+    stacks = config.layers_pattern or []
+    stacks = [stacks] if isinstance(stacks, str) else stacks
+    for stack in [rf"(?:^|\.)(?:{stack})" for stack in stacks] or [r"\.[^.]*"]:
+        if found := re.search(rf"{stack}\.(?P<index>\d+)\.", name):
+            return int(found["index"]) in ([chosen] if isinstance(chosen, int) else chosen)
+    return False

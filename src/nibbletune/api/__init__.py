@@ -1,0 +1,1 @@
+"""The public objects, and whole jobs other than training."""

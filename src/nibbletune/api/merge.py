@@ -1,0 +1,72 @@
+"""The merge job: an adapter and its base in, a plain float model out."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from nibbletune import devices
+from nibbletune.api.generate import stop_tokens
+from nibbletune.api.loading import load_source, parse_quant
+from nibbletune.api.peft_model import merge_and_restore
+from nibbletune.api.sources import resolve
+from nibbletune.errors import NibbletuneError, log
+from nibbletune.formats.output import new_result
+from nibbletune.quant.model import packed_layers
+
+
+@dataclass(frozen=True)
+class MergeResult:
+    out: str
+    max_error: float  # the largest relative difference between a merged and an adapted layer
+    worst_layer: str
+    layers: int
+    dtype: str
+
+
+def merge(
+    adapter: str,
+    out: Path,
+    *,
+    base: str | None,
+    base_quant: str | None,
+    onto_original: bool,
+    dtype: str,
+    overwrite: bool,
+) -> MergeResult:
+    source = resolve(adapter, base=base)
+    if not source.adapter:
+        raise NibbletuneError(
+            f"{adapter} is not an adapter or a run: it has no adapter_config.json."
+        )
+    if base_quant and (source.record or onto_original):
+        raise NibbletuneError(
+            "--base-quant is for merging another tool's adapter onto the weights that it was "
+            "trained on. A run records its own, and --onto original uses none."
+        )
+    wanted_dtype = None if dtype == "auto" else devices.parse_dtype(dtype)
+    if onto_original and getattr(source.config(), "quantization_config", None):
+        raise NibbletuneError(
+            f"{source.base} is stored quantized. Name its float original with --base."
+        )
+
+    with new_result(out, overwrite=overwrite, inputs=source.folders()) as stage:
+        # In the stored dtype, so that nothing is rounded before the one rounding at the end.
+        quant = parse_quant("none" if onto_original else base_quant)
+        model = load_source(source, quant=quant, task=None, device=devices.CPU, dtype=None)
+        if not (source.record or quant or packed_layers(model)):
+            log.warning(
+                f"{adapter} does not say how its base was quantized; merging onto float weights. "
+                "If it was trained in 4 or 8 bits, pass --base-quant."
+            )
+        out_dtype = wanted_dtype or model.config.dtype
+        merged = merge_and_restore(model, out_dtype, progressbar=True)
+        if out_dtype != model.config.dtype:
+            model.to(out_dtype)
+        tokenizer = source.copy_tokenizer_to(stage)
+        if tokenizer is not None and model.can_generate():
+            # Stock generation stops only at the tokens listed here.
+            model.generation_config.eos_token_id = stop_tokens(model, tokenizer) or None
+        model.save_pretrained(stage)
+    worst = max(merged, key=lambda layer: layer.error)
+    return MergeResult(
+        str(out), worst.error, worst.name, len(merged), devices.dtype_name(out_dtype)
+    )

@@ -1,0 +1,100 @@
+"""What a MODEL argument names: a base model, and perhaps an adapter for it."""
+
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.utils import HFValidationError, validate_repo_id
+from transformers.utils import cached_file
+
+from nibbletune.adapters.config import TaskType
+from nibbletune.errors import NibbletuneError, log
+from nibbletune.formats import peft, run
+from nibbletune.hf import loading
+
+StrPath = str | PathLike[str]
+
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja")
+
+
+@dataclass(frozen=True)
+class Source:
+    base: str
+    revision: str | None = None
+    task: str | None = None
+    adapter: Path | None = None
+    record: run.RunRecord | None = None
+
+    def tokenizer(self) -> Any:
+        if self.adapter and (self.adapter / "tokenizer_config.json").exists():
+            return loading.load_tokenizer(str(self.adapter))
+        return loading.load_tokenizer(self.base, self.revision)
+
+    def copy_tokenizer_to(self, folder: Path) -> Any:
+        """Returns the tokenizer, or None: a model is worth saving even without one."""
+        try:
+            tokenizer = self.tokenizer()
+        except NibbletuneError as error:
+            log.warning(f"The result has no tokenizer. {error}")
+            return None
+        tokenizer.save_pretrained(folder)
+        return tokenizer
+
+    def config(self) -> Any:
+        return loading.load_config(self.base, self.revision)
+
+    def folders(self) -> list[str | Path]:
+        return [self.base, *filter(None, [self.adapter])]
+
+
+def resolve(name: StrPath, *, base: str | None = None, **hub_options: Any) -> Source:
+    """`base` overrides the one that an adapter names."""
+    adapter = find_adapter(name, **hub_options)
+    if adapter is None:
+        return Source(str(name), hub_options.get("revision"))
+    config, record = peft.read_config(adapter), run.read_record(adapter)
+    task = loading.CAUSAL_LM if config.task_type == TaskType.CAUSAL_LM else None
+    named, revision = config.base_model_name_or_path, config.revision
+    if record:
+        named, revision = record.base.locate(adapter), record.base.revision
+        task = record.base.task or task
+    if base:
+        return Source(base, None, task, adapter, record)
+    if not named or not _could_exist(named):
+        raise NibbletuneError(
+            f"Cannot find the base model of {name} ({named or 'it names none'}). Put it back, "
+            "or name it with `merge --base` or PeftModel.from_pretrained(base, adapter)."
+        )
+    return Source(named, revision, task, adapter, record)
+
+
+def find_adapter(name: StrPath, **hub_options: Any) -> Path | None:
+    """The local folder of an adapter, downloaded if need be. None for anything else."""
+    if not _could_exist(str(name)):
+        raise NibbletuneError(f"'{name}' is neither a folder nor the name of a Hub model.")
+
+    def fetch(file: str) -> str | None:
+        try:
+            return cached_file(
+                str(name), file, _raise_exceptions_for_missing_entries=False, **hub_options
+            )
+        except OSError as error:
+            raise NibbletuneError(
+                f"'{name}' is not a folder, and the Hub did not serve it: {error}"
+            ) from error
+
+    config = fetch(peft.CONFIG_FILE)
+    if config is None:
+        return None
+    for file in (peft.WEIGHTS_FILE, run.RECORD_FILE, *_TOKENIZER_FILES):
+        fetch(file)
+    return Path(config).parent
+
+
+def _could_exist(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        return Path(name).is_dir()
+    return not Path(name).is_file()

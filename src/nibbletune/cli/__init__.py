@@ -1,0 +1,63 @@
+"""The command line. Each command imports its job when it runs, so that --help needs no torch."""
+
+import logging
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+from pydantic import ValidationError
+
+from nibbletune.cli import evaluate, generate, inspect, merge, quantize, train
+from nibbletune.errors import NibbletuneError, log
+from nibbletune.progress import say
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command("train")(train.command)
+app.command("eval")(evaluate.command)
+app.command("generate")(generate.command)
+app.command("merge")(merge.command)
+app.command("quantize")(quantize.command)
+app.command("inspect")(inspect.command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"nibbletune {version('nibbletune')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _overview(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show it.")] = False,
+) -> None:
+    """Fine-tune a quantized model on the hardware you have."""
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"note: {record.getMessage()}")
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "Out of memory. Try a lower --max-length or a smaller model."
+    if not isinstance(error, ValidationError):
+        return str(error)
+    return "; ".join(
+        "".join(f"--{str(name).replace('_', '-')}: " for name in fault["loc"][:1])
+        + fault["msg"].removeprefix("Value error, ")
+        for fault in error.errors()
+    )
+
+
+def main(arguments: list[str] | None = None) -> None:
+    notes = _Notes()
+    log.addHandler(notes)
+    try:
+        app(arguments, prog_name="nibbletune")
+    except (NibbletuneError, ValidationError, OSError, MemoryError) as error:
+        say(f"error: {_describe(error)}")
+        sys.exit(1)
+    finally:
+        log.removeHandler(notes)

@@ -1,0 +1,28 @@
+from nibbletune.cli import shared
+from nibbletune.data.records import Columns
+
+
+def command(
+    model: shared.Model,
+    data: shared.Data,
+    quant: shared.Quant = None,
+    max_length: shared.MaxLength = None,
+    prompt_column: shared.Column = None,
+    completion_column: shared.Column = None,
+    text_column: shared.Column = None,
+    device: shared.Device = "auto",
+    dtype: shared.Dtype = "auto",
+    as_json: shared.Json = False,
+) -> None:
+    """Measure a model's loss on a data file."""
+    from nibbletune.training.evaluation import evaluate
+
+    columns = Columns(prompt_column, completion_column, text_column)
+    result = evaluate(
+        model, data, columns=columns, max_length=max_length, quant=quant, device=device, dtype=dtype
+    )
+    summary = (
+        f"loss {result.loss:.4f}, perplexity {result.perplexity:.2f}, "
+        f"over {result.tokens:,} supervised tokens"
+    )
+    shared.report(result, summary, as_json=as_json)

@@ -1,0 +1,28 @@
+from typing import Annotated
+
+from typer import Option
+
+from nibbletune.cli import shared
+
+
+def command(
+    model: shared.Model,
+    out: shared.Out,
+    quant: Annotated[str, Option(help="nf4, fp4 or int8.")] = "nf4",
+    quant_block_size: shared.BlockSize = 64,
+    double_quant: shared.DoubleQuant = True,
+    device: shared.Device = "auto",
+    overwrite: shared.Overwrite = False,
+    as_json: shared.Json = False,
+) -> None:
+    """Write a model as a bitsandbytes checkpoint."""
+    from nibbletune.api.quantizing import quantize_checkpoint
+    from nibbletune.hf.quant_config import QuantConfig
+
+    config = QuantConfig(quant, quant_block_size, double_quant)
+    result = quantize_checkpoint(model, out, config, device=device, overwrite=overwrite)
+    summary = (
+        f"Wrote {result.out}: {result.quantized:,} of {result.parameters:,} weights at "
+        f"{result.bits_per_weight:.3f} bits each, {result.bytes / 2**20:,.1f} MB in all"
+    )
+    shared.report(result, summary, as_json=as_json)

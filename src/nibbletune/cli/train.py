@@ -1,0 +1,70 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Context, Option
+
+from nibbletune.cli import shared
+from nibbletune.training.config import DEFAULT_BATCH_SIZE, TrainConfig
+
+_DEFAULT = {name: field.default for name, field in TrainConfig.model_fields.items()}
+
+
+def _adapter(text: str, default: str | bool = True) -> Any:
+    return Option(help=text, show_default=default, rich_help_panel="Adapter")
+
+
+def _steps(text: str, default: str | bool = True) -> Any:
+    return Option(help=text, show_default=default, rich_help_panel="Optimizer")
+
+
+def command(
+    context: Context,
+    model: shared.ModelOption,
+    data: shared.Data,
+    out: shared.Out,
+    overwrite: shared.Overwrite = False,
+    quant: Annotated[
+        str | None, Option(help="nf4, fp4, int8 or none.", show_default="nf4, or as stored")
+    ] = None,
+    quant_block_size: shared.BlockSize = _DEFAULT["quant_block_size"],
+    double_quant: shared.DoubleQuant = _DEFAULT["double_quant"],
+    task: Annotated[str, Option(help="causal-lm.")] = _DEFAULT["task"],
+    method: Annotated[str, _adapter("lora.")] = _DEFAULT["method"],
+    rank: Annotated[int, _adapter("The rank of the update.")] = _DEFAULT["rank"],
+    alpha: Annotated[float | None, _adapter("The scale is alpha/rank.", "twice the rank")] = None,
+    rslora: Annotated[bool, _adapter("Scale by alpha/sqrt(rank).")] = _DEFAULT["rslora"],
+    dropout: Annotated[float, _adapter("On the adapter's input.")] = _DEFAULT["dropout"],
+    targets: Annotated[str, _adapter("Names, as q_proj,v_proj; or a regex.")] = _DEFAULT["targets"],
+    init: Annotated[str, _adapter("default or gaussian.")] = _DEFAULT["init"],
+    eval_data: Annotated[Path | None, Option(help="Scored after the last step.")] = None,
+    prompt_column: shared.Column = None,
+    completion_column: shared.Column = None,
+    text_column: shared.Column = None,
+    max_length: shared.MaxLength = None,
+    shuffle: Annotated[bool, _steps("A new order each epoch.")] = _DEFAULT["shuffle"],
+    batch_size: Annotated[int | None, _steps("Examples per step.", str(DEFAULT_BATCH_SIZE))] = None,
+    batch_tokens: Annotated[int | None, _steps("Tokens per step, instead.")] = None,
+    epochs: Annotated[float, _steps("Passes over the data.")] = _DEFAULT["epochs"],
+    max_steps: Annotated[int | None, _steps("Exactly this many steps, instead.")] = None,
+    lr: Annotated[float, _steps("AdamW's peak learning rate.")] = _DEFAULT["lr"],
+    schedule: Annotated[str, _steps("linear, cosine or constant.")] = _DEFAULT["schedule"],
+    warmup_steps: Annotated[int | None, _steps("Steps of rising rate.", "3% of the steps")] = None,
+    weight_decay: Annotated[float, _steps("AdamW's decay.")] = _DEFAULT["weight_decay"],
+    max_grad_norm: Annotated[float, _steps("Clipping; 0 for none.")] = _DEFAULT["max_grad_norm"],
+    seed: Annotated[int, _steps("For the adapter, the order and dropout.")] = _DEFAULT["seed"],
+    device: shared.Device = "auto",
+    dtype: shared.Dtype = "auto",
+    as_json: shared.Json = False,
+) -> None:
+    """Train an adapter on a data file."""
+    config = TrainConfig(**{name: context.params[name] for name in TrainConfig.model_fields})
+    from nibbletune.training.job import train
+
+    result = train(config)
+    losses = {"training": result.train_loss, "held-out": result.eval_loss}
+    summary = (
+        f"Wrote {result.out}: {result.steps} steps in {result.seconds:.0f} s, "
+        f"{result.tokens_per_second:,.0f} tokens/s, {result.peak_memory_mb:,.0f} MB at most"
+        + "".join(f", {name} loss {loss:.3f}" for name, loss in losses.items() if loss is not None)
+    )
+    shared.report(result, summary, as_json=as_json)

@@ -1,0 +1,1 @@
+"""Files to records, and records to tokens with a mask of what is trained on."""

@@ -1,0 +1,83 @@
+"""Choosing the device and the compute dtype, and memory figures."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from nibbletune import kernels
+from nibbletune.errors import NibbletuneError
+
+CPU = torch.device("cpu")
+
+_DTYPES = {
+    "float32": torch.float32,
+    "fp32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "bf16": torch.bfloat16,
+    "float16": torch.float16,
+    "fp16": torch.float16,
+}
+
+
+def choose_device(requested: str | torch.device = "auto") -> torch.device:
+    present = [kind for kind in ("cuda", "xpu", "mps") if getattr(torch, kind).is_available()]
+    if requested == "auto":
+        return torch.device(present[0]) if present else CPU
+    choices = ", ".join(["auto", "cpu", *present])
+    try:
+        device = torch.device(requested)
+    except RuntimeError as error:
+        raise NibbletuneError(f"Unknown device '{requested}'. Choose from: {choices}.") from error
+    if device.type not in ("cpu", *present):
+        raise NibbletuneError(f"This machine has no '{device}' device. Choose from: {choices}.")
+    return device
+
+
+def parse_dtype(dtype: str | torch.dtype) -> torch.dtype:
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    if dtype.lower() not in _DTYPES:
+        raise NibbletuneError(
+            f"Unknown dtype '{dtype}'. Choose auto, float32, bfloat16 or float16."
+        )
+    return _DTYPES[dtype.lower()]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def choose_dtype(requested: str | torch.dtype, device: torch.device) -> torch.dtype:
+    """bfloat16 only where the hardware multiplies it: emulated, it is many times slower."""
+    if requested != "auto":
+        return parse_dtype(requested)
+    if device.type == "cpu":
+        native = kernels.cpu_multiplies_bfloat16()
+    elif device.type == "mps":
+        native = torch.backends.mps.is_macos_or_newer(14, 0)
+    else:
+        native = getattr(torch, device.type).is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native else torch.float32
+
+
+def tokens_per_pass(device: torch.device, dtype: torch.dtype) -> int:
+    """Enough tokens to pay for unpacking each weight; more would only cost memory."""
+    return (2048 if device.type == "cpu" else 4096) // dtype.itemsize
+
+
+def peak_memory_mb(device: torch.device) -> float:
+    """Peak allocation on a card with its own memory; otherwise this process's peak resident set."""
+    if device.type in ("cuda", "xpu"):
+        return float(getattr(torch, device.type).max_memory_allocated(device)) / 2**20
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset / 2**20
+    if sys.platform == "linux":
+        # getrusage would count the process that started this one.
+        status = Path("/proc/self/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) / 2**10
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

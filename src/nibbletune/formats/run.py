@@ -1,0 +1,75 @@
+"""nibbletune.json: which base an adapter belongs on, and how it was trained (docs/formats.md)."""
+
+import json
+import os
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from nibbletune.errors import NibbletuneError
+
+RECORD_FILE = "nibbletune.json"
+METRICS_FILE = "metrics.jsonl"
+FORMAT_VERSION = 1
+
+
+class BaseRecord(BaseModel):
+    source: str | None = None  # a Hub name or an absolute path
+    relative_source: str | None = None  # from the run, for when both folders have moved
+    revision: str | None = None
+    fingerprint: str | None = None
+    task: str | None = None
+
+    def locate(self, run: Path) -> str | None:
+        """Prefers the neighbouring folder only when the recorded one is gone."""
+        if self.source and self.relative_source and not Path(self.source).is_dir():
+            neighbour = (run / self.relative_source).resolve()
+            if neighbour.is_dir():
+                return str(neighbour)
+        return self.source
+
+    def seen_from(self, run: Path) -> "BaseRecord":
+        source, run = Path(self.source or ""), run.resolve()
+        if not source.is_absolute() or source.anchor != run.anchor:
+            return self
+        relative = Path(os.path.relpath(source, run)).as_posix()
+        return self.model_copy(update={"relative_source": relative})
+
+
+class QuantRecord(BaseModel):
+    type: str
+    block_size: int
+    double_quant: bool
+    skip_modules: list[str]
+    packed_hash: str
+
+
+class RunRecord(BaseModel):
+    format_version: int = FORMAT_VERSION
+    written_by: str = Field(default_factory=lambda: f"nibbletune {version('nibbletune')}")
+    base: BaseRecord
+    quantization: QuantRecord | None
+    settings: dict[str, Any] | None = None
+
+
+def write_record(folder: Path, record: RunRecord) -> None:
+    (folder / RECORD_FILE).write_text(record.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+
+def read_record(folder: Path) -> RunRecord | None:
+    """None for an adapter that another tool wrote."""
+    path = folder / RECORD_FILE
+    if not path.exists():
+        return None
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format_version"] <= FORMAT_VERSION:
+            return RunRecord.model_validate(stored)
+    except (ValueError, KeyError, TypeError) as error:
+        raise NibbletuneError(f"{path} is damaged: {error}") from None
+    raise NibbletuneError(
+        f"{path} has format {stored['format_version']}, and this release reads up to "
+        f"{FORMAT_VERSION}. Upgrade nibbletune."
+    )

@@ -1,0 +1,74 @@
+"""The public quantization settings, and their translation to and from transformers' configs."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any, Self
+
+import torch
+from transformers.quantizers import register_quantization_config
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from nibbletune.errors import NibbletuneError
+from nibbletune.formats import bitsandbytes
+from nibbletune.quant.spec import QuantSpec
+
+METHOD = "nibbletune"
+
+
+def _fields_of(spec: QuantSpec) -> dict[str, Any]:
+    return {field.name: getattr(spec, field.name) for field in fields(QuantSpec)}
+
+
+@register_quantization_config(METHOD)
+class QuantConfig(QuantSpec, QuantizationConfigMixin):
+    """How to quantize. Also works as `from_pretrained(..., quantization_config=...)`.
+
+    In memory it selects our quantizer. In config.json it is written as bitsandbytes' settings.
+    """
+
+    quant_method = METHOD
+    _compute_dtype = torch.float32
+
+    @classmethod
+    def from_dict(cls, config: Mapping[str, Any]) -> Self:
+        if bitsandbytes.is_config(config):
+            return cls(**_fields_of(bitsandbytes.read_config(config)))
+        return cls(**{key: value for key, value in config.items() if key != "quant_method"})
+
+    def to_dict(self) -> dict[str, Any]:
+        return bitsandbytes.write_config(self, self._compute_dtype)
+
+
+def as_quant_config(quant: object) -> QuantConfig:
+    """A copy of a QuantConfig, or one made from a type's name or a BitsAndBytesConfig."""
+    if isinstance(quant, str):
+        return QuantConfig(quant)
+    if isinstance(quant, QuantSpec):
+        return QuantConfig(**_fields_of(quant))
+    if isinstance(quant, QuantizationConfigMixin) and bitsandbytes.is_config(quant.to_dict()):
+        return QuantConfig.from_dict(quant.to_dict())
+    raise NibbletuneError(
+        f"Expected a name, a QuantConfig or a BitsAndBytesConfig, not {type(quant).__name__}."
+    )
+
+
+def requested_compute_dtype(quant: object) -> torch.dtype | None:
+    """The one that a 4-bit BitsAndBytesConfig carries."""
+    if isinstance(quant, QuantizationConfigMixin) and not isinstance(quant, QuantSpec):
+        return bitsandbytes.compute_dtype(quant.to_dict())
+    return None
+
+
+def adopt_stored_quantization(model_config: Any) -> QuantConfig | None:
+    """Hands a bitsandbytes checkpoint to our quantizer, in memory only. None for a float one."""
+    stored = getattr(model_config, "quantization_config", None)
+    if not stored:
+        return None
+    if not bitsandbytes.is_config(stored):
+        raise NibbletuneError(
+            f"This checkpoint is quantized with {stored.get('quant_method')}. "
+            "nibbletune reads float and bitsandbytes checkpoints; use the model's float original."
+        )
+    config = QuantConfig.from_dict(stored)
+    model_config.quantization_config = {"quant_method": METHOD, **_fields_of(config)}
+    return config

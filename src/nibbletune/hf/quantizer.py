@@ -1,0 +1,201 @@
+"""The quantizer plug-in: packs each weight as transformers reads it, or reads packed files.
+
+A layer is swapped when its weight arrives, not beforehand. So a checkpoint's keys decide what is
+packed, and a layer that the checkpoint lacks stays float and is initialised as usual.
+"""
+
+import re
+from typing import Any, Self
+
+import torch
+from torch import nn
+from transformers.core_model_loading import ConversionOps, WeightConverter
+from transformers.quantizers import HfQuantizer, register_quantizer
+
+from nibbletune.errors import NibbletuneError, log, some_of
+from nibbletune.formats import bitsandbytes
+from nibbletune.hf.quant_config import METHOD, QuantConfig, as_quant_config
+from nibbletune.quant import model as layers
+from nibbletune.quant.layers import (
+    is_conv1d,
+    is_plain_linear,
+    replace_module,
+    weight_of,
+    with_packed_weight,
+)
+from nibbletune.quant.spec import is_skipped
+from nibbletune.quant.tensor import PackedTensor, quantize_tensor
+
+_KEYS_BY_PATTERN = {rf"\.{re.escape(key)}$": key for key in bitsandbytes.LAYER_KEYS}
+
+
+@register_quantizer(METHOD)
+class Quantizer(HfQuantizer):
+    quantization_config: QuantConfig
+
+    # Trainer accepts a quantized model that is not peft's only with both of these.
+    is_trainable = True
+    is_qat_trainable = True
+
+    def __init__(self, quantization_config: QuantConfig, **kwargs: Any) -> None:
+        super().__init__(as_quant_config(quantization_config), **kwargs)
+        self.chosen: list[str] = []
+        self.failures: list[str] = []
+
+    def choose_layers(self, model: Any) -> list[str]:
+        skipped = self.get_modules_to_not_convert(
+            model, self.quantization_config.skip_modules, list(model._keep_in_fp32_modules or ())
+        )
+        self.chosen = [name for name in layers.float_layers(model) if not is_skipped(name, skipped)]
+        return self.chosen
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        chosen = self.choose_layers(model)
+        if not self.pre_quantized:
+            # The loader would first cast these to the compute dtype, which differs between
+            # machines and would change the packed bytes.
+            uncast = dict.fromkeys(rf"^{re.escape(name)}\.weight$" for name in chosen)
+            plan_for = model._get_dtype_plan
+            model._get_dtype_plan = lambda dtype: uncast | plan_for(dtype)
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        if self.failures:
+            more = len(self.failures) - 1
+            raise NibbletuneError(self.failures[0] + f" {more} more layers failed." * bool(more))
+        vars(model).pop("_get_dtype_plan", None)
+        if conversions := getattr(model, "_weight_conversions", None):
+            # Saving runs these in reverse, but our tensors are already in their stored form.
+            model._weight_conversions = [c for c in conversions if not _is_ours(c)]
+        packed, left = layers.packed_layers(model), list(layers.float_layers(model))
+        config = self.quantization_config
+        config._compute_dtype = model.dtype
+        if packed and config.type != "int8":
+            config.block_size = next(iter(packed.values())).block_size
+        if set(self.chosen) != set(packed):  # bitsandbytes goes by the config, not by the keys
+            config.skip_modules = layers.skip_entries(left, list(packed))
+        report_weights_left_in_float(model)
+
+    @property
+    def quantized_element_size(self) -> float:
+        return 1 if self.quantization_config.type == "int8" else 0.5
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        name, _, part = param_name.rpartition(".")
+        return part == "weight" and name in self.chosen
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _Quantize(self)
+
+    def get_weight_conversions(self) -> list[WeightConverter]:
+        if not self.pre_quantized:
+            return []
+        return [WeightConverter(list(_KEYS_BY_PATTERN), ".weight", [_ReadPacked(self)])]
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
+        state = model.state_dict()
+        for name, layer in layers.packed_layers(model).items():
+            for part, _ in layer.named_parameters():
+                if part != "bias":
+                    del state[f"{name}.{part}"]
+            stored = bitsandbytes.write_layer(layer.packed, self.quantization_config.storage_dtype)
+            state.update({f"{name}.{key}": tensor for key, tensor in stored.items()})
+        return state, {}
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        layers.dequantize_layers(model, dtype or model.dtype)
+        return model
+
+    def remove_quantization_config(self, model: Any) -> None:
+        super().remove_quantization_config(model)
+        for module in model.modules():
+            if hasattr(module, "config"):
+                vars(module.config).pop("_is_quantized", None)
+
+
+class _LoadStep(ConversionOps):
+    def __init__(self, quantizer: Quantizer) -> None:
+        self.hf_quantizer = quantizer  # under this name, it keeps the loader from casting inputs
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # the loader copies each step, and failures must reach the one quantizer
+
+    def convert(
+        self, inputs: dict[str, Any], *, model: nn.Module, full_layer_name: str, **kwargs: Any
+    ) -> dict[str, torch.Tensor]:
+        name = full_layer_name.removesuffix(".weight")
+        try:
+            weight = self.load(model, name, inputs)
+        except NibbletuneError as error:
+            # Raised here, it would come out as a long report that hides the cause.
+            self.hf_quantizer.failures.append(str(error))
+            weight = torch.empty_like(model.get_parameter(full_layer_name), device="cpu")
+        return {full_layer_name: weight}
+
+    def load(self, model: nn.Module, name: str, inputs: dict[str, Any]) -> torch.Tensor:
+        raise NotImplementedError
+
+    def install(self, model: nn.Module, name: str, weight: PackedTensor) -> torch.Tensor:
+        layer = model.get_submodule(name)
+        if not is_plain_linear(layer) or weight_of(layer).shape != weight.shape:
+            raise NibbletuneError(
+                f"{name}.weight is {list(weight.shape)} in the checkpoint, which does not fit "
+                f"the layer that config.json describes: {layer}."
+            )
+        packed = with_packed_weight(layer, weight)
+        replace_module(model, name, packed)
+        return packed.weight
+
+
+class _Quantize(_LoadStep):
+    def load(self, model: nn.Module, name: str, inputs: dict[str, Any]) -> torch.Tensor:
+        (weight,) = inputs.values()
+        weight = weight[0] if isinstance(weight, list) else weight
+        if is_conv1d(model.get_submodule(name)):
+            weight = weight.T
+        spec = self.hf_quantizer.quantization_config
+        return self.install(model, name, quantize_tensor(weight, spec, f"{name}.weight"))
+
+
+class _ReadPacked(_LoadStep):
+    def load(self, model: nn.Module, name: str, inputs: dict[str, Any]) -> torch.Tensor:
+        tensors = {_KEYS_BY_PATTERN[pattern]: found[0] for pattern, found in inputs.items()}
+        expected: Any = model.get_submodule(name).weight
+        if bitsandbytes.is_packed_layer(tensors):
+            return self.install(model, name, bitsandbytes.read_layer(name, tensors, expected.dtype))
+        if tensors["weight"].shape != expected.shape or not tensors["weight"].is_floating_point():
+            raise NibbletuneError(f"{name}.weight has the wrong shape, or lacks its scales.")
+        return tensors["weight"].to(expected.dtype)
+
+
+def _is_ours(conversion: object) -> bool:
+    return any(isinstance(step, _LoadStep) for step in getattr(conversion, "operations", ()))
+
+
+def quantize_loaded_model(model: Any, config: QuantConfig) -> None:
+    """Leaves a transformers model as if it had been quantized while loading."""
+    quantizer = Quantizer(config, pre_quantized=False)
+    layers.quantize_layers(model, quantizer.choose_layers(model), config)
+    model.is_quantized, model.quantization_method, model.hf_quantizer = True, METHOD, quantizer
+    quantizer.postprocess_model(model)
+
+
+def report_weights_left_in_float(model: nn.Module) -> None:
+    """Embeddings and skipped layers are expected to stay float. Other large weights are news."""
+    left = {
+        f"{name}.{part}": weight.numel()
+        for name, module in model.named_modules()
+        if not (is_plain_linear(module) or isinstance(module, nn.Embedding))
+        for part, weight in module.named_parameters(recurse=False)
+        if weight.dim() > 1 and weight.is_floating_point()
+    }
+    count = layers.count_parameters(model)
+    if sum(left.values()) > count.total / 20:
+        log.warning(
+            f"{sum(left.values()) / count.total:.0%} of the weights stay in float, because only "
+            f"Linear and Conv1D layers are quantized: {some_of(left, shown=3)}."
+        )
+    elif not count.quantized:
+        log.warning("No layer was quantized: all of them are skipped.")

@@ -1,0 +1,51 @@
+"""Progress on stderr: a bar on a terminal, and a line now and then in a log."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+_SECONDS_BETWEEN_LINES = 10
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+
+def say(message: str) -> None:
+    console.print(message, soft_wrap=True)
+
+
+class Bar:
+    def __init__(self, progress: Progress, title: str, total: int, *, logged: bool) -> None:
+        self._progress, self._title, self._total, self._logged = progress, title, total, logged
+        self._task = progress.add_task(title, total=total, status="")
+        self._done, self._start = 0, time.monotonic()
+        self._last_line = self._start
+
+    def advance(self, amount: int = 1, status: str = "") -> None:
+        self._done += amount
+        now = time.monotonic()
+        left = timedelta(seconds=round((now - self._start) * (self._total / self._done - 1)))
+        status = "  ".join(
+            filter(None, [f"{self._done / self._total:.0%}", status, f"{left} left"])
+        )
+        self._progress.update(self._task, completed=self._done, status=status)
+        due = now - self._last_line > _SECONDS_BETWEEN_LINES or self._done == self._total
+        if due and self._logged:
+            say(f"{self._title} {status}")
+            self._last_line = now
+
+
+@contextmanager
+def progress_bar(title: str, total: int, *, shown: bool = True) -> Iterator[Bar]:
+    columns = (TextColumn("{task.description}"), BarColumn(20), TextColumn("{task.fields[status]}"))
+    with Progress(
+        *columns,
+        console=console,
+        disable=not (shown and console.is_terminal),
+        redirect_stdout=False,
+        refresh_per_second=2,
+    ) as progress:
+        yield Bar(progress, title, total, logged=shown and not console.is_terminal)

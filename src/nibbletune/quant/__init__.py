@@ -1,0 +1,1 @@
+"""Packed tensors and the layers that hold them. Needs only torch."""

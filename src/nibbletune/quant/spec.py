@@ -1,0 +1,53 @@
+"""How to quantize."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+from nibbletune.errors import NibbletuneError, log
+from nibbletune.kernels.operands import BLOCK_SIZES
+
+TYPES = ("nf4", "fp4", "int8")
+STORAGE_DTYPES = (torch.uint8, torch.int8, torch.float16, torch.bfloat16, torch.float32)
+
+
+@dataclass
+class QuantSpec:
+    """The fields of the public QuantConfig, without its ties to transformers."""
+
+    type: str = "nf4"
+    block_size: int = 64
+    double_quant: bool = True
+    storage_dtype: torch.dtype = torch.uint8
+    skip_modules: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        self.type = str(self.type).lower()
+        if self.type not in TYPES:
+            raise NibbletuneError(
+                f"Unknown quantization type '{self.type}'. Choose from: {', '.join(TYPES)}."
+            )
+        if not isinstance(self.block_size, int) or self.block_size not in BLOCK_SIZES:
+            raise NibbletuneError(
+                f"The block size must be a power of two from 32 to 4096, not {self.block_size}."
+            )
+        if self.type == "int8" and self.block_size != QuantSpec.block_size:
+            log.warning(f"int8 has one scale per row; block size {self.block_size} has no effect.")
+        if self.storage_dtype not in STORAGE_DTYPES:
+            raise NibbletuneError(f"storage_dtype must be one of {STORAGE_DTYPES}.")
+        if isinstance(self.skip_modules, str):
+            self.skip_modules = [self.skip_modules]
+        for entry in self.skip_modules or ():
+            try:
+                re.compile(entry)
+            except re.error as error:
+                raise NibbletuneError(f"skip_modules: '{entry}' is not a regex: {error}.") from None
+
+
+def is_skipped(name: str, entries: list[str]) -> bool:
+    """transformers' rule: an entry is a regex for the name's leading parts, or a plain suffix."""
+    return any(
+        name.endswith(entry) or re.match(rf"(?:{entry})(?:$|(?=\.)|(?<=\.))", name)
+        for entry in entries
+    )

@@ -1,0 +1,1 @@
+"""Training and evaluation. Not named `train`, which is the public function."""

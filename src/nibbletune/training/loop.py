@@ -1,0 +1,96 @@
+"""The optimizer loop."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from nibbletune.data.examples import Example
+from nibbletune.errors import NibbletuneError, log, some_of
+from nibbletune.progress import progress_bar
+from nibbletune.training.config import TrainConfig
+from nibbletune.training.loss import SummedLoss
+from nibbletune.training.packing import Pack, split_into_passes
+
+_WARMUP_SHARE = 0.03
+
+
+@dataclass(frozen=True)
+class StepMetrics:
+    """One line of metrics.jsonl."""
+
+    step: int
+    loss: float
+    lr: float
+    grad_norm: float
+    tokens: int
+    supervised_tokens: int
+    seconds: float
+
+
+def learning_rate(config: TrainConfig, step: int, steps: int) -> float:
+    """For step 0 to steps - 1. No step is wasted on a rate of zero."""
+    warmup = int(steps * _WARMUP_SHARE) if config.warmup_steps is None else config.warmup_steps
+    if step < warmup:
+        return config.lr * (step + 1) / (warmup + 1)
+    done = (step - warmup) / (steps - warmup)
+    shares = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1.0}
+    return config.lr * shares[config.schedule]
+
+
+def accumulate_gradients(loss_of: SummedLoss, examples: list[Example]) -> float:
+    """Of the mean loss over all the step's supervised tokens, however the step is cut."""
+    targets = sum(example.targets for example in examples)
+    shares = []
+    for group in split_into_passes(examples, loss_of.tokens_per_pass):
+        share = loss_of(Pack.of(group, loss_of.model.device)) / targets
+        if share.requires_grad:
+            share.backward()
+        shares.append(share.detach())
+    return float(torch.stack(shares).sum())
+
+
+def run_steps(
+    loss_of: SummedLoss, steps: list[list[Example]], config: TrainConfig
+) -> Iterator[StepMetrics]:
+    model = loss_of.model.train()
+    weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    optimizer = torch.optim.AdamW(weights.values(), weight_decay=config.weight_decay, fused=True)
+    total_tokens = sum(len(example) for step in steps for example in step)
+    first_start, tokens_done = time.perf_counter(), 0
+
+    with progress_bar("train", total_tokens) as bar:
+        for index, examples in enumerate(steps):
+            start = time.perf_counter()
+            loss = accumulate_gradients(loss_of, examples)
+            if index == 0:
+                _check_gradients_arrive(weights)
+            limit = config.max_grad_norm or math.inf
+            norm = float(torch.nn.utils.clip_grad_norm_(weights.values(), limit))
+            if not math.isfinite(loss + norm):
+                raise NibbletuneError(
+                    f"The loss or its gradient is not finite at step {index + 1}, so nothing was "
+                    "saved. Lower --lr, or use --dtype float32."
+                )
+            optimizer.param_groups[0]["lr"] = lr = learning_rate(config, index, len(steps))
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+
+            now, tokens = time.perf_counter(), sum(map(len, examples))
+            tokens_done += tokens
+            speed = tokens_done / (now - first_start)
+            bar.advance(
+                tokens, f"step {index + 1}/{len(steps)}  loss {loss:.3f}  {speed:,.0f} tokens/s"
+            )
+            targets = sum(example.targets for example in examples)
+            yield StepMetrics(index + 1, loss, lr, norm, tokens, targets, now - start)
+
+
+def _check_gradients_arrive(weights: dict[str, torch.nn.Parameter]) -> None:
+    unused = dict.fromkeys(name.rsplit(".", 2)[0] for name, p in weights.items() if p.grad is None)
+    if all(p.grad is None for p in weights.values()):
+        raise NibbletuneError(f"The model never calls {some_of(unused)}. Choose other --targets.")
+    if unused:
+        log.warning(f"The first step did not use the adapters on {some_of(unused, shown=3)}.")
