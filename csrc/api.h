@@ -46,6 +46,7 @@ struct Attention {
   float* log_sums;      // [heads, tokens]: written by the forward pass, read by the backward pass
   const Index* bounds;  // example i is the tokens [bounds[i], bounds[i + 1])
   Index examples;
+  Index heads_per_task;  // 1, or all the query heads that share a key head
   Index window;  // 0: none
   float scale;
   float softcap;  // 0: none
@@ -72,7 +73,7 @@ NT_EXPORT int nt_matmul(int threads, const nt::Term* terms, int32_t count, float
                         const float* bias, const nt::Matrix* out);
 
 NT_EXPORT int nt_attention(int threads, const nt::Attention* problem);
-// The key and value gradients are per query head; the caller sums each group.
+// The key and value gradients have one head per task; the caller sums those of a group.
 NT_EXPORT int nt_attention_backward(int threads, const nt::Attention* problem,
                                     const nt::Heads* grad_out, const nt::Heads* grad_query,
                                     const nt::Heads* grad_key, const nt::Heads* grad_value);
@@ -81,6 +82,10 @@ NT_EXPORT int nt_rms_norm(int threads, const nt::Matrix* x, const float* weight,
                           const nt::Matrix* out);
 NT_EXPORT int nt_rms_norm_backward(int threads, const nt::Matrix* grad, const nt::Matrix* x,
                                    const float* weight, float eps, const nt::Matrix* grad_x);
+
+// Each row of x is several heads as wide as a row of cos. `backward` applies the transpose.
+NT_EXPORT int nt_rotary(int threads, const nt::Matrix* x, const nt::Matrix* cos,
+                        const nt::Matrix* sin, int32_t backward, const nt::Matrix* out);
 
 NT_EXPORT int nt_gate(int threads, nt::Activation activation, const nt::Matrix* gate,
                       const nt::Matrix* up, const nt::Matrix* out);

@@ -1,6 +1,7 @@
 // Causal attention over packed examples, with grouped heads, a sliding window and soft-capping.
-// A task is one head of one example. It holds the scores of a few queries at a time, so memory is
-// linear in the length, and the backward pass computes them again. All arithmetic is float32.
+// A task is one example and some heads that share their keys. It holds the scores of a few queries
+// at a time, so memory is linear in the length, and the backward pass computes them again. All
+// arithmetic is float32.
 #include <cmath>
 #include <limits>
 
@@ -41,7 +42,10 @@ Sums sums_for(Index rows, Index cols, Scratch& memory) {
 
 Sums rows_as_floats(const Matrix& m, Span rows, Scratch& memory) {
   const Sums floats = sums_for(rows.count, m.cols, memory);
-  for (Index r = 0; r < rows.count; ++r) copy_row(m, rows.start + r, 0, m.cols, floats.row(r));
+  for (Index r = 0; r < rows.count; ++r) {
+    prefetch_row(m, rows.start + kQueryRows + r, 0, m.cols);
+    copy_row(m, rows.start + r, 0, m.cols, floats.row(r));
+  }
   return floats;
 }
 
@@ -49,33 +53,43 @@ void write_rows(const Matrix& m, Span rows, Sums sums) {
   for (Index r = 0; r < rows.count; ++r) write_row(m, rows.start + r, 0, m.cols, sums.row(r));
 }
 
-// One head of one example.
+Index tasks_per_example(const Attention& p) { return p.query.heads / p.heads_per_task; }
+
 struct Task {
   const Attention& problem;
-  Span tokens;
-  Index head;
-  Matrix query, key, value;
-  float* log_sums;
+  Index slot;  // among the example's tasks
+  Span tokens, heads;
+  Matrix key, value;
 
-  Task(const Attention& p, Index index) : problem(p), head(index % p.query.heads) {
-    const Index example = index / p.query.heads, group = head / (p.query.heads / p.key.heads);
+  Task(const Attention& p, Index index) : problem(p), slot(index % tasks_per_example(p)) {
+    const Index example = index / tasks_per_example(p);
     tokens = {p.bounds[example], p.bounds[example + 1] - p.bounds[example]};
-    query = of(p.query);
-    key = head_of(p.key, tokens, group);
-    value = head_of(p.value, tokens, group);
-    log_sums = p.log_sums + head * p.bounds[p.examples] + tokens.start;
+    heads = {slot * p.heads_per_task, p.heads_per_task};
+    const Index group = heads.start / (p.query.heads / p.key.heads);
+    key = of(p.key, group);
+    value = of(p.value, group);
   }
 
-  Matrix of(const Heads& heads) const { return head_of(heads, tokens, head); }
+  Matrix of(const Heads& all, Index head) const { return head_of(all, tokens, head); }
+
+  float* log_sums(Index head) const {
+    return problem.log_sums + head * problem.bounds[problem.examples] + tokens.start;
+  }
+
+  // Calls work(head, queries, keys) for a few queries at a time.
+  template <class Work>
+  void for_each_block(Work work) const {
+    for (Index head = heads.start; head < heads.start + heads.count; ++head) {
+      for (Index start = 0; start < tokens.count; start += kQueryRows) {
+        const Span queries{start, std::min(kQueryRows, tokens.count - start)};
+        const Index first = first_key(start) / kPanelCols * kPanelCols;
+        work(head, queries, Span{first, start + queries.count - first});
+      }
+    }
+  }
 
   Index first_key(Index position) const {
     return problem.window ? std::max<Index>(0, position + 1 - problem.window) : 0;
-  }
-
-  // The keys that any of these queries sees, from the start of a panel.
-  Span keys_for(Span queries) const {
-    const Index start = first_key(queries.start) / kPanelCols * kPanelCols;
-    return {start, queries.start + queries.count - start};
   }
 
   // Turns one query's dot products into logits, masked up to a whole vector.
@@ -129,23 +143,23 @@ void forward(const Task& task) {
   const Sums scores = sums_for(kQueryRows, length, memory[2]);
   const Sums mixed = sums_for(kQueryRows, task.value.cols, memory[3]);
 
-  for (Index start = 0; start < length; start += kQueryRows) {
-    const Span rows{start, std::min(kQueryRows, length - start)}, keys = task.keys_for(rows);
-    const Sums queries = rows_as_floats(task.query, rows, memory[4]);
+  task.for_each_block([&](Index head, Span rows, Span keys) {
+    const Matrix query = task.of(task.problem.query, head);
+    const Sums queries = rows_as_floats(query, rows, memory[4]);
     multiply<FloatMath>(queries.as_left(), key_columns.from(0, keys.start), rows.count,
                         task.key.cols, keys.count, scores, false);
     for (Index r = 0; r < rows.count; ++r) {
-      task.make_logits(scores.row(r), start + r, keys);
-      task.log_sums[start + r] = softmax(scores.row(r), keys.count);
+      task.make_logits(scores.row(r), rows.start + r, keys);
+      task.log_sums(head)[rows.start + r] = softmax(scores.row(r), keys.count);
     }
     multiply<FloatMath>(scores.as_left(), values.from(keys.start, 0), rows.count, keys.count,
                         task.value.cols, mixed, false);
-    write_rows(task.of(task.problem.out), rows, mixed);
-  }
+    write_rows(task.of(task.problem.out, head), rows, mixed);
+  });
 }
 
-void backward(const Task& task, const Matrix& grad_out, const Matrix& grad_query,
-              const Matrix& grad_key, const Matrix& grad_value) {
+void backward(const Task& task, const Heads& grad_out, const Heads& grad_query,
+              const Heads& grad_key, const Heads& grad_value) {
   thread_local Scratch memory[13];
   const Index length = task.tokens.count, key_width = task.key.cols, value_width = task.value.cols;
   const Panels key_columns = transpose_as_panels(task.key, memory[0]);
@@ -159,46 +173,48 @@ void backward(const Task& task, const Matrix& grad_out, const Matrix& grad_query
   std::fill(key_grads.data, key_grads.row(length), 0.0f);
   std::fill(value_grads.data, value_grads.row(length), 0.0f);
 
-  for (Index start = 0; start < length; start += kQueryRows) {
-    const Span rows{start, std::min(kQueryRows, length - start)}, keys = task.keys_for(rows);
-    const Sums queries = rows_as_floats(task.query, rows, memory[8]);
-    const Sums outs = rows_as_floats(task.of(task.problem.out), rows, memory[9]);
-    const Sums out_grads = rows_as_floats(grad_out, rows, memory[10]);
+  task.for_each_block([&](Index head, Span rows, Span keys) {
+    const Matrix query = task.of(task.problem.query, head);
+    const Sums queries = rows_as_floats(query, rows, memory[8]);
+    const Sums outs = rows_as_floats(task.of(task.problem.out, head), rows, memory[9]);
+    const Sums out_grads = rows_as_floats(task.of(grad_out, head), rows, memory[10]);
     multiply<FloatMath>(queries.as_left(), key_columns.from(0, keys.start), rows.count, key_width,
                         keys.count, scores, false);
     multiply<FloatMath>(out_grads.as_left(), value_columns.from(0, keys.start), rows.count,
                         value_width, keys.count, score_grads, false);
     for (Index r = 0; r < rows.count; ++r) {
-      task.make_logits(scores.row(r), start + r, keys);
+      task.make_logits(scores.row(r), rows.start + r, keys);
       softmax_backward(task.problem, scores.row(r), score_grads.row(r), keys.count,
-                       task.log_sums[start + r], dot(outs.row(r), out_grads.row(r), value_width));
+                       task.log_sums(head)[rows.start + r],
+                       dot(outs.row(r), out_grads.row(r), value_width));
     }
     multiply<FloatMath>(score_grads.as_left(), key_rows.from(keys.start, 0), rows.count, keys.count,
                         key_width, query_grads, false);
-    write_rows(grad_query, rows, query_grads);
-    multiply<FloatMath>(score_grads.as_left().transposed(), rows_as_panels(task.query, rows, memory[11]),
-                        keys.count, rows.count, key_width, key_grads.from(keys.start), true);
-    multiply<FloatMath>(scores.as_left().transposed(), rows_as_panels(grad_out, rows, memory[12]),
-                        keys.count, rows.count, value_width, value_grads.from(keys.start), true);
-  }
-  write_rows(grad_key, {0, length}, key_grads);
-  write_rows(grad_value, {0, length}, value_grads);
+    write_rows(task.of(grad_query, head), rows, query_grads);
+    const Panels query_rows = rows_as_panels(query, rows, memory[11]);
+    const Panels out_grad_rows = rows_as_panels(task.of(grad_out, head), rows, memory[12]);
+    multiply<FloatMath>(score_grads.as_left().transposed(), query_rows, keys.count, rows.count,
+                        key_width, key_grads.from(keys.start), true);
+    multiply<FloatMath>(scores.as_left().transposed(), out_grad_rows, keys.count, rows.count,
+                        value_width, value_grads.from(keys.start), true);
+  });
+  write_rows(task.of(grad_key, task.slot), {0, length}, key_grads);
+  write_rows(task.of(grad_value, task.slot), {0, length}, value_grads);
 }
 
 }  // namespace
 }  // namespace nt
 
-int nt_attention(int threads, const nt::Attention* problem) {
-  return nt::parallel_for(threads, problem->examples * problem->query.heads,
-                          [&](nt::Index index) { nt::forward(nt::Task(*problem, index)); });
+using namespace nt;
+
+int nt_attention(int threads, const Attention* problem) {
+  return parallel_for(threads, problem->examples * tasks_per_example(*problem),
+                      [&](Index index) { forward(Task(*problem, index)); });
 }
 
-int nt_attention_backward(int threads, const nt::Attention* problem, const nt::Heads* grad_out,
-                          const nt::Heads* grad_query, const nt::Heads* grad_key,
-                          const nt::Heads* grad_value) {
-  return nt::parallel_for(threads, problem->examples * problem->query.heads, [&](nt::Index index) {
-    const nt::Task task(*problem, index);
-    nt::backward(task, task.of(*grad_out), task.of(*grad_query), task.of(*grad_key),
-                 task.of(*grad_value));
+int nt_attention_backward(int threads, const Attention* problem, const Heads* grad_out,
+                          const Heads* grad_query, const Heads* grad_key, const Heads* grad_value) {
+  return parallel_for(threads, problem->examples * tasks_per_example(*problem), [&](Index index) {
+    backward(Task(*problem, index), *grad_out, *grad_query, *grad_key, *grad_value);
   });
 }

@@ -1,4 +1,5 @@
-// RMSNorm and the gated activation, each in one pass over memory. All operands share one format.
+// RMSNorm, rotary embedding and the gated activation, each in one pass over memory.
+// All the matrices of a call share one format.
 #include <cmath>
 
 #include "rows.h"
@@ -80,6 +81,25 @@ int nt_rms_norm_backward(int threads, const Matrix* grad, const Matrix* x, const
     for (Index i = 0, rest = x->cols; rest > 0; i += kLanes, rest -= kLanes) {
       const Vec weighted = load(grads + i, rest) * load(weight + i, rest);
       store(out + i, (weighted - load(values + i, rest) * along_x) * splat(inverse), rest);
+    }
+  });
+}
+
+int nt_rotary(int threads, const Matrix* x, const Matrix* cos, const Matrix* sin, int32_t backward,
+              const Matrix* out) {
+  const Index half = cos->cols / 2;
+  return for_each_row(threads, *x, [&](auto row_of) {
+    const auto *values = row_of(x), *cosines = row_of(cos), *sines = row_of(sin);
+    auto* turned = row_of(out);
+    for (Index head = 0; head < x->cols; head += 2 * half) {
+      for (Index i = 0, rest = half; rest > 0; i += kLanes, rest -= kLanes) {
+        const Vec a = load(values + head + i, rest), b = load(values + head + half + i, rest);
+        const Vec minus_sin = splat(0) - load(sines + i, rest), plus_sin = load(sines + half + i, rest);
+        store(turned + head + i,
+              fma(a, load(cosines + i, rest), b * (backward ? plus_sin : minus_sin)), rest);
+        store(turned + head + half + i,
+              fma(b, load(cosines + half + i, rest), a * (backward ? minus_sin : plus_sin)), rest);
+      }
     }
   });
 }

@@ -63,7 +63,7 @@ def choose_dtype(requested: str | torch.dtype, device: torch.device) -> torch.dt
 
 def tokens_per_pass(device: torch.device, dtype: torch.dtype) -> int:
     """Enough tokens to pay for unpacking each weight; more would only cost memory."""
-    return (2048 if device.type == "cpu" else 4096) // dtype.itemsize
+    return (3072 if device.type == "cpu" else 4096) // dtype.itemsize
 
 
 def peak_memory_mb(device: torch.device) -> float:

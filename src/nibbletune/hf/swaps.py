@@ -1,8 +1,10 @@
-"""Fused RMSNorm and gated MLP, attached only to modules that are shown to compute the same."""
+"""Fused RMSNorm, gated MLP and rotary embedding, attached only where they compute the same."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, get_args
 
 import torch
@@ -13,21 +15,23 @@ from nibbletune import kernels
 Forward = Callable[[torch.Tensor], torch.Tensor]
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_ROTARY = "apply_rotary_pos_emb"
 
 
 @contextmanager
-def fused_modules(model: nn.Module) -> Iterator[list[nn.Module]]:
-    """Yields the modules that were swapped."""
-    swapped: list[nn.Module] = []
-    try:
+def fused_modules(model: nn.Module) -> Iterator[None]:
+    with ExitStack() as undo:
         for module in list(model.modules()):
             if forward := _fused_forward(module):
                 module.forward = forward
-                swapped.append(module)
-        yield swapped
-    finally:
-        for module in swapped:
-            del module.forward
+                undo.callback(delattr, module, "forward")
+        # Not a module but a function, which each model's source file defines.
+        for source in {sys.modules.get(type(module).__module__) for module in model.modules()}:
+            original = getattr(source, _ROTARY, None)
+            if original and (fused := _fused_rotary(original)):
+                setattr(source, _ROTARY, fused)
+                undo.callback(setattr, source, _ROTARY, original)
+        yield
 
 
 @torch.no_grad()
@@ -52,7 +56,8 @@ def _fused_norm(norm: Any) -> Forward | None:
         def forward(x: torch.Tensor) -> torch.Tensor:
             if x.dtype != norm.weight.dtype:  # each model has its own rule for the result's dtype
                 return type(norm).forward(norm, x)
-            return kernels.backend_for(x).rms_norm(x, gain, eps)
+            normalise = partial(kernels.backend_for(x).rms_norm, weight=gain, eps=eps)
+            return kernels.recomputable(normalise, x)
 
         return forward
 
@@ -64,8 +69,8 @@ def _fused_norm(norm: Any) -> Forward | None:
 def _fused_mlp(mlp: Any) -> Forward | None:
     def with_activation(activation: kernels.Activation) -> Forward:
         def forward(x: torch.Tensor) -> torch.Tensor:
-            gated = kernels.backend_for(x).gate(mlp.gate_proj(x), mlp.up_proj(x), activation)
-            return mlp.down_proj(gated)
+            gate = partial(kernels.backend_for(x).gate, activation=activation)
+            return mlp.down_proj(kernels.recomputable(gate, mlp.gate_proj(x), mlp.up_proj(x)))
 
         return forward
 
@@ -83,6 +88,32 @@ def _fused_mlp(mlp: Any) -> Forward | None:
     finally:
         mlp._modules.update(projections)
         mlp.training = was_training
+
+
+def _fused_rotary(original: Callable[..., Any]) -> Callable[..., Any] | None:
+    def fused(*tensors: torch.Tensor, **options: Any) -> Any:
+        if options or not _is_one_row_of_whole_heads(tensors):
+            return original(*tensors, **options)
+        query, key, (cos,), (sin,) = tensors
+        rotary = kernels.backend_for(query).rotary
+        turned = (rotary(part.squeeze(0).transpose(0, 1), cos, sin) for part in (query, key))
+        return tuple(part.transpose(0, 1).unsqueeze(0) for part in turned)
+
+    noise = torch.randn(8, 5, 8, generator=torch.Generator().manual_seed(0))
+    probe = (noise[None, :4], noise[None, 4:6], noise[6:7], noise[7:])
+    try:
+        pairs = list(zip(fused(*probe), original(*probe), strict=True))
+        return fused if all(torch.allclose(a, b, atol=1e-5) for a, b in pairs) else None
+    except Exception:  # it takes other arguments
+        return None
+
+
+def _is_one_row_of_whole_heads(tensors: tuple[Any, ...]) -> bool:
+    if len(tensors) != 4 or tensors[0].dim() != 4:
+        return False
+    query, key, cos, sin = tensors
+    shapes = {(part.shape[0], *part.shape[2:]) for part in (query, key)} | {cos.shape, sin.shape}
+    return len(shapes) == len(cos) == 1 and not (cos.requires_grad or sin.requires_grad)
 
 
 def _probe(width: int, device: torch.device) -> torch.Tensor:

@@ -4,6 +4,7 @@ from nibbletune.kernels.cross_entropy import LogitTransform, linear_cross_entrop
 from nibbletune.kernels.dispatch import backend_for, cpu_multiplies_bfloat16
 from nibbletune.kernels.linear import LowRank, linear
 from nibbletune.kernels.operands import Activation, AttentionPattern, Packed
+from nibbletune.kernels.recompute import recomputable
 
 __all__ = [
     "Activation",
@@ -15,4 +16,5 @@ __all__ = [
     "cpu_multiplies_bfloat16",
     "linear",
     "linear_cross_entropy",
+    "recomputable",
 ]

@@ -59,6 +59,7 @@ class Attention(ctypes.Structure):
         log_sums=c_void_p,
         bounds=POINTER(c_int64),
         examples=c_int64,
+        heads_per_task=c_int64,
         window=c_int64,
         scale=c_float,
         softcap=c_float,
@@ -75,6 +76,7 @@ _ARGUMENTS: dict[str, list[Any]] = {  # after the thread count
     "nt_attention_backward": [POINTER(Attention), _HEADS, _HEADS, _HEADS, _HEADS],
     "nt_rms_norm": [_MATRIX, c_void_p, c_float, _MATRIX],
     "nt_rms_norm_backward": [_MATRIX, _MATRIX, c_void_p, c_float, _MATRIX],
+    "nt_rotary": [_MATRIX, _MATRIX, _MATRIX, c_int32, _MATRIX],
     "nt_gate": [c_int32, _MATRIX, _MATRIX, _MATRIX],
     "nt_gate_backward": [c_int32, _MATRIX, _MATRIX, _MATRIX, _MATRIX, _MATRIX],
 }
@@ -110,6 +112,14 @@ class Library:
     def call(self, name: str, *arguments: object) -> None:
         if getattr(self._library, name)(torch.get_num_threads(), *arguments):
             raise MemoryError(f"{name} ran out of memory or threads.")
+
+
+def with_contiguous_rows(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def as_rows(tensor: torch.Tensor) -> torch.Tensor:
+    return with_contiguous_rows(tensor.reshape(-1, tensor.shape[-1]))
 
 
 def matrix(tensor: torch.Tensor) -> Matrix:

@@ -7,6 +7,7 @@ from torch.autograd.function import once_differentiable
 
 from nibbletune.kernels.dispatch import backend_for
 from nibbletune.kernels.operands import Packed, Term
+from nibbletune.kernels.recompute import Recipe, recipe_of
 from nibbletune.kernels.reference import widened
 
 
@@ -32,9 +33,10 @@ def linear(
         with torch.autocast(kind, enabled=False):
             return linear(x.to(torch.get_autocast_dtype(kind)), weight, bias, update)
     rows = x.reshape(-1, x.shape[-1])
+    recipe = recipe_of(x) if dropped is None else None
     if dropped is not None:
         dropped = dropped.reshape(rows.shape).to(x.dtype)
-    out = _Linear.apply(rows, dropped, bias, down, up, scale, weight)
+    out = _Linear.apply(rows, dropped, bias, down, up, scale, weight, recipe)
     return out.view(*x.shape[:-1], out.shape[1])
 
 
@@ -49,6 +51,7 @@ class _Linear(torch.autograd.Function):
         up: torch.Tensor | None,
         scale: float,
         weight: torch.Tensor | Packed | None,
+        recipe: Recipe | None,
     ) -> torch.Tensor:
         matmul = backend_for(x).matmul
         terms = [] if weight is None else [Term(x, weight, transposed=True)]
@@ -56,7 +59,8 @@ class _Linear(torch.autograd.Function):
             source = x if dropped is None else dropped
             narrow = matmul([Term(source, down, transposed=True)], scale=scale)
             terms.append(Term(narrow, up, transposed=True))
-            ctx.save_for_backward(source, narrow, down, up)
+            ctx.save_for_backward(None if recipe else source, narrow, down, up)
+            ctx.recipe = recipe
         ctx.weight, ctx.scale, ctx.has_dropout = weight, scale, dropped is not None
         return matmul(terms, bias=bias)
 
@@ -69,6 +73,9 @@ class _Linear(torch.autograd.Function):
         terms = [] if ctx.weight is None else [Term(grad, ctx.weight)]
         if saved := ctx.saved_tensors:
             source, narrow, down, up = saved
+            if source is None:
+                source = ctx.recipe.value.reshape(len(grad), -1)
+                del ctx.recipe  # this node lives until the whole pass ends
             grad_narrow = matmul([Term(grad, up)], scale=ctx.scale)
             if wants_down:
                 grad_down = matmul([Term(grad_narrow.T, source)], dtype=down.dtype)
@@ -80,4 +87,4 @@ class _Linear(torch.autograd.Function):
                 grad_dropped = matmul([Term(grad_narrow, down)])
         grad_x = matmul(terms) if wants_x and terms else None
         grad_bias = widened(grad).sum(0) if wants_bias else None
-        return grad_x, grad_dropped, grad_bias, grad_down, grad_up, None, None
+        return grad_x, grad_dropped, grad_bias, grad_down, grad_up, None, None, None

@@ -127,6 +127,11 @@ class Reference:
         wide = widened(x)
         return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(x.dtype)
 
+    def rotary(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        """Turns each pair (i, i + width / 2) of [tokens, heads, width]. The angles are frozen."""
+        first, second = x.chunk(2, dim=-1)
+        return x * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]
+
     def gate(self, gate: torch.Tensor, up: torch.Tensor, activation: Activation) -> torch.Tensor:
         if activation == "silu":
             return functional.silu(gate) * up

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from nibbletune.adapters.lora import adapted_layers
 from nibbletune.data.examples import Example
 from nibbletune.errors import NibbletuneError, log, some_of
 from nibbletune.progress import progress_bar
@@ -45,9 +46,10 @@ def accumulate_gradients(loss_of: SummedLoss, examples: list[Example]) -> float:
     targets = sum(example.targets for example in examples)
     shares = []
     for group in split_into_passes(examples, loss_of.tokens_per_pass):
-        share = loss_of(Pack.of(group, loss_of.model.device)) / targets
-        if share.requires_grad:
-            share.backward()
+        with loss_of.pool.one_pass():
+            share = loss_of(Pack.of(group, loss_of.model.device)) / targets
+            if share.requires_grad:
+                share.backward()
         shares.append(share.detach())
     return float(torch.stack(shares).sum())
 
@@ -56,8 +58,10 @@ def run_steps(
     loss_of: SummedLoss, steps: list[list[Example]], config: TrainConfig
 ) -> Iterator[StepMetrics]:
     model = loss_of.model.train()
-    weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    optimizer = torch.optim.AdamW(weights.values(), weight_decay=config.weight_decay, fused=True)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    for weight in weights:
+        weight.grad = torch.zeros_like(weight)  # or it would adopt, and pin, a pass's memory
+    optimizer = torch.optim.AdamW(weights, weight_decay=config.weight_decay, fused=True)
     total_tokens = sum(len(example) for step in steps for example in step)
     first_start, tokens_done = time.perf_counter(), 0
 
@@ -66,9 +70,9 @@ def run_steps(
             start = time.perf_counter()
             loss = accumulate_gradients(loss_of, examples)
             if index == 0:
-                _check_gradients_arrive(weights)
+                _check_gradients_arrive(model)
             limit = config.max_grad_norm or math.inf
-            norm = float(torch.nn.utils.clip_grad_norm_(weights.values(), limit))
+            norm = float(torch.nn.utils.clip_grad_norm_(weights, limit))
             if not math.isfinite(loss + norm):
                 raise NibbletuneError(
                     f"The loss or its gradient is not finite at step {index + 1}, so nothing was "
@@ -88,9 +92,16 @@ def run_steps(
             yield StepMetrics(index + 1, loss, lr, norm, tokens, targets, now - start)
 
 
-def _check_gradients_arrive(weights: dict[str, torch.nn.Parameter]) -> None:
-    unused = dict.fromkeys(name.rsplit(".", 2)[0] for name, p in weights.items() if p.grad is None)
-    if all(p.grad is None for p in weights.values()):
-        raise NibbletuneError(f"The model never calls {some_of(unused)}. Choose other --targets.")
+def _check_gradients_arrive(model: torch.nn.Module) -> None:
+    layers = adapted_layers(model)
+    unused = [
+        name
+        for name, layer in layers.items()
+        if not any(p.grad is not None and p.grad.any() for p in layer.factors().values())
+    ]
+    if len(unused) == len(layers):
+        raise NibbletuneError(
+            f"The loss does not depend on {some_of(unused)}. Choose other --targets."
+        )
     if unused:
-        log.warning(f"The first step did not use the adapters on {some_of(unused, shown=3)}.")
+        log.warning(f"The first step gave no gradient to the adapters on {some_of(unused, 3)}.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from nibbletune.errors import log
 from nibbletune.hf import probes
 from nibbletune.hf.attention import packed_attention, run_packed
 from nibbletune.hf.swaps import fused_modules
+from nibbletune.kernels.buffers import Pool
 from nibbletune.kernels.reference import widened
 from nibbletune.training.packing import Pack
 
@@ -29,6 +30,7 @@ class SummedLoss:
     model: Any
     tokens_per_pass: int  # 0 for a model that must see one example at a time
     transform: kernels.LogitTransform | None
+    pool: Pool = field(default_factory=Pool)
 
     def __call__(self, pack: Pack) -> torch.Tensor:
         if self.tokens_per_pass:

@@ -71,14 +71,16 @@ def fill_in_order(examples: Sequence[Example], budget: int) -> list[list[Example
 
 
 def split_into_passes(examples: Sequence[Example], budget: int) -> list[list[Example]]:
-    """As `fill_in_order`, but fewer and fuller: the longest first, each where it first fits."""
-    passes: list[list[Example]] = []
-    room: list[int] = []
+    """As `fill_in_order`, but few and even: the longest first, each into the lightest pass."""
+    fitting = sum(len(example) for example in examples if len(example) <= budget)
+    passes: list[list[Example]] = [[] for _ in range(math.ceil(fitting / max(budget, 1)))]
+    loads = [0] * len(passes)
     for example in sorted(examples, key=len, reverse=True):
-        index = next((i for i, free in enumerate(room) if free >= len(example)), len(passes))
-        if index == len(passes):
+        index = min(range(len(loads)), key=loads.__getitem__, default=None)
+        if index is None or loads[index] + len(example) > budget:
+            index = len(passes)
             passes.append([])
-            room.append(budget)
+            loads.append(0)
         passes[index].append(example)
-        room[index] -= len(example)
-    return passes
+        loads[index] += len(example)
+    return [group for group in passes if group]

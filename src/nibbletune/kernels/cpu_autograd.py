@@ -1,0 +1,137 @@
+"""The C++ kernels that have a backward pass of their own."""
+
+import ctypes
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from nibbletune.kernels import abi, buffers
+from nibbletune.kernels.abi import as_rows, with_contiguous_rows
+from nibbletune.kernels.operands import AttentionPattern
+
+_TASKS_PER_THREAD = 3
+
+
+def _like(tensor: torch.Tensor) -> torch.Tensor:
+    return buffers.empty(tensor.shape, tensor.dtype)
+
+
+def _attention_struct(
+    pattern: AttentionPattern, log_sums: torch.Tensor, *tensors: torch.Tensor
+) -> abi.Attention:
+    examples, heads, groups = len(pattern.lengths), tensors[0].shape[1], tensors[1].shape[1]
+    bounds = (ctypes.c_int64 * (examples + 1))(*accumulate(pattern.lengths, initial=0))
+    # Heads that share keys share the work of unpacking them, unless that leaves threads idle.
+    enough = examples * groups >= _TASKS_PER_THREAD * torch.get_num_threads()
+    options = (heads // groups if enough else 1, pattern.window or 0, pattern.scale)
+    return abi.Attention(
+        *map(abi.heads, tensors),
+        log_sums.data_ptr(),
+        bounds,
+        examples,
+        *options,
+        pattern.softcap or 0,
+    )
+
+
+class Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        library: abi.Library,
+        pattern: AttentionPattern,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+    ) -> torch.Tensor:
+        tokens, heads, _ = query.shape
+        out = buffers.empty((tokens, heads, value.shape[2]), query.dtype)
+        log_sums = query.new_empty(heads, tokens, dtype=torch.float32)
+        library.call("nt_attention", _attention_struct(pattern, log_sums, query, key, value, out))
+        ctx.library, ctx.pattern = library, pattern
+        ctx.save_for_backward(log_sums, query, key, value, out)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        log_sums, query, key, value, out = ctx.saved_tensors
+        problem = _attention_struct(ctx.pattern, log_sums, query, key, value, out)
+        tokens, groups, tasks = len(key), key.shape[1], query.shape[1] // problem.heads_per_task
+        dtype = key.dtype if tasks == groups else torch.float32
+        per_task = [buffers.empty((tokens, tasks, part.shape[2]), dtype) for part in (key, value)]
+        grad, grad_query = with_contiguous_rows(grad), _like(query)
+        grads = map(abi.heads, (grad, grad_query, *per_task))
+        ctx.library.call("nt_attention_backward", problem, *grads)
+        if tasks != groups:
+            per_task = [part.unflatten(1, (groups, -1)).sum(2) for part in per_task]
+        return None, None, grad_query, *per_task
+
+
+class Rotary(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, library: abi.Library, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+    ) -> torch.Tensor:
+        ctx.library = library
+        ctx.save_for_backward(cos, sin)
+        return _rotate(library, x, cos, sin, backward=False)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return None, _rotate(ctx.library, grad, cos, sin, backward=True), None, None
+
+
+def _rotate(
+    library: abi.Library, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, *, backward: bool
+) -> torch.Tensor:
+    rows, out = with_contiguous_rows(x.flatten(1)), _like(x)
+    inputs = map(abi.matrix, (rows, cos, sin))
+    library.call("nt_rotary", *inputs, backward, abi.matrix(out.flatten(1)))
+    return out
+
+
+class RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, library: abi.Library, x: torch.Tensor, weight: torch.Tensor, eps: float
+    ) -> torch.Tensor:
+        rows, out = as_rows(x), _like(x)
+        written = abi.matrix(as_rows(out))
+        library.call("nt_rms_norm", abi.matrix(rows), weight.data_ptr(), eps, written)
+        ctx.library, ctx.eps = library, eps
+        ctx.save_for_backward(rows, weight)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        rows, weight = ctx.saved_tensors
+        grad_rows, out = as_rows(grad), _like(rows)
+        operands = (abi.matrix(grad_rows), abi.matrix(rows), weight.data_ptr(), ctx.eps)
+        ctx.library.call("nt_rms_norm_backward", *operands, abi.matrix(out))
+        return None, out.view(grad.shape), None, None
+
+
+class Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, library: abi.Library, activation: int, gate: torch.Tensor, up: torch.Tensor
+    ) -> torch.Tensor:
+        inputs, out = (as_rows(gate), as_rows(up)), _like(gate)
+        library.call("nt_gate", activation, *map(abi.matrix, (*inputs, as_rows(out))))
+        ctx.library, ctx.activation = library, activation
+        ctx.save_for_backward(*inputs)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        inputs = (as_rows(grad), *ctx.saved_tensors)
+        grads = [_like(part) for part in inputs[1:]]
+        ctx.library.call("nt_gate_backward", ctx.activation, *map(abi.matrix, (*inputs, *grads)))
+        return None, None, *(part.view(grad.shape) for part in grads)
