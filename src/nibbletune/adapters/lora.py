@@ -14,6 +14,7 @@ from nibbletune.quant.layers import (
     PackedLinear,
     bias_of,
     dense_weight_of,
+    is_conv1d,
     is_plain_linear,
     weight_of,
 )
@@ -50,10 +51,14 @@ class LoraLayer(nn.Module):
         self.lora_A, self.lora_B = _Factor(down.to(base.device)), _Factor(up.to(base.device))
         self.training = base_layer.training
 
-    # Model code reads these for a dtype or a device.
     @property
-    def weight(self) -> Any:
-        return self.base_layer.weight
+    def weight(self) -> torch.Tensor:
+        """An adapted copy: model code that reads it instead of calling the layer still trains."""
+        base: Any = self.base_layer.weight
+        with torch.autocast(base.device.type, enabled=False):
+            update = self.lora_B.weight @ self.lora_A.weight
+        update = update.T if is_conv1d(self.base_layer) else update
+        return base.add(update, alpha=self.scale).to(base.dtype)
 
     @property
     def bias(self) -> nn.Parameter | None:
@@ -77,9 +82,9 @@ class LoraLayer(nn.Module):
         base = self.base_layer
         if base._forward_hooks or base._forward_pre_hooks or "forward" in vars(base):
             return False
-        return (
-            type(base) is PackedLinear or is_plain_linear(base)
-        ) and not self.weight.requires_grad
+        if is_plain_linear(base):
+            return not base.weight.requires_grad
+        return type(base) is PackedLinear
 
     @torch.no_grad()
     def merged_weight(self) -> torch.Tensor:

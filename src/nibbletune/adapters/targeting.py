@@ -56,12 +56,9 @@ def find_targets(model: nn.Module, config: LoraConfig) -> list[str]:
             f"This model's linear layers are: {known}."
         )
     for name in names:
-        # MultiheadAttention reads its projection's weight, and would bypass an adapter.
-        parent = model.get_submodule(name.rpartition(".")[0])
-        culprit = parent if isinstance(parent, nn.MultiheadAttention) else modules[name]
-        if not is_linear(culprit):
+        if not is_linear(modules[name]):
             raise NibbletuneError(
-                f"Cannot adapt {name} ({type(culprit).__name__}): "
+                f"Cannot adapt {name} ({type(modules[name]).__name__}): "
                 "only Linear and Conv1D layers are supported."
             )
     if not isinstance(wanted, str):

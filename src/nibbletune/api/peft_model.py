@@ -158,9 +158,8 @@ def merge_and_restore(model: Any, dtype: torch.dtype, *, progressbar: bool) -> l
         model.dequantize(dtype)
     dequantize_layers(model, dtype)
     if isinstance(head, LoraLayer):  # it no longer equals the embedding that it may have shared
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = (
-            False
-        )
+        for config in (model.config, model.config.get_text_config()):
+            config.tie_word_embeddings = False
         model.all_tied_weights_keys = {}
     del model.peft_config
     model.__class__ = type(model).__bases__[1]
@@ -225,4 +224,4 @@ def _float_dtype(model: nn.Module) -> torch.dtype:
     for name, weight in model.named_parameters():
         if weight.is_floating_point() and name not in adapter:
             return weight.dtype
-    return next(iter(packed_layers(model).values())).source_dtype
+    return next(iter(packed_layers(model).values())).in_compute_dtype.dtype

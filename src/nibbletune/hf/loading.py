@@ -46,6 +46,7 @@ def load_base(
     elif isinstance(quant, QuantConfig):
         options["quantization_config"] = quant
     options.setdefault("device_map", {"": device})
+    options["ignore_mismatched_sizes"] = True  # so that the error below can name them
 
     try:
         with _reading_tensor_by_tensor() as files:
@@ -61,6 +62,8 @@ def load_base(
         raise NibbletuneError(
             f"{source} has no weights for {some_of(missing)}, which {type(model).__name__} needs."
         )
+    if misshapen := sorted(name for name, *_ in report["mismatched_keys"]):
+        raise NibbletuneError(f"{source}: config.json gives other shapes for {some_of(misshapen)}.")
     for name, weight in model.named_parameters():
         if weight.is_floating_point() and not weight.is_meta:
             require_finite(weight, f"{name} (as {weight.dtype})")

@@ -17,11 +17,11 @@ from nibbletune.formats import bitsandbytes
 from nibbletune.hf.quant_config import METHOD, QuantConfig, as_quant_config
 from nibbletune.quant import model as layers
 from nibbletune.quant.layers import (
+    PackedLinear,
     is_conv1d,
     is_plain_linear,
     replace_module,
     weight_of,
-    with_packed_weight,
 )
 from nibbletune.quant.spec import is_skipped
 from nibbletune.quant.tensor import PackedTensor, quantize_tensor
@@ -123,48 +123,61 @@ class _LoadStep(ConversionOps):
         return self  # the loader copies each step, and failures must reach the one quantizer
 
     def convert(
-        self, inputs: dict[str, Any], *, model: nn.Module, full_layer_name: str, **kwargs: Any
+        self,
+        inputs: dict[str, Any],
+        *,
+        model: nn.Module,
+        full_layer_name: str,
+        missing_keys: set[str],
+        **kwargs: Any,
     ) -> dict[str, torch.Tensor]:
         name = full_layer_name.removesuffix(".weight")
         try:
             weight = self.load(model, name, inputs)
+            if isinstance(weight, PackedTensor):
+                _install(model, name, weight)
+                missing_keys.discard(full_layer_name)
+                return {}
         except NibbletuneError as error:
             # Raised here, it would come out as a long report that hides the cause.
             self.hf_quantizer.failures.append(str(error))
             weight = torch.empty_like(model.get_parameter(full_layer_name), device="cpu")
         return {full_layer_name: weight}
 
-    def load(self, model: nn.Module, name: str, inputs: dict[str, Any]) -> torch.Tensor:
+    def load(
+        self, model: nn.Module, name: str, inputs: dict[str, Any]
+    ) -> torch.Tensor | PackedTensor:
         raise NotImplementedError
 
-    def install(self, model: nn.Module, name: str, weight: PackedTensor) -> torch.Tensor:
-        layer = model.get_submodule(name)
-        if not is_plain_linear(layer) or weight_of(layer).shape != weight.shape:
-            raise NibbletuneError(
-                f"{name}.weight is {list(weight.shape)} in the checkpoint, which does not fit "
-                f"the layer that config.json describes: {layer}."
-            )
-        packed = with_packed_weight(layer, weight)
-        replace_module(model, name, packed)
-        return packed.weight
+
+def _install(model: nn.Module, name: str, weight: PackedTensor) -> None:
+    layer = model.get_submodule(name)
+    if not is_plain_linear(layer) or weight_of(layer).shape != weight.shape:
+        raise NibbletuneError(
+            f"{name}.weight is {list(weight.shape)} in the checkpoint, which does not fit "
+            f"the layer that config.json describes: {layer}."
+        )
+    replace_module(model, name, PackedLinear(weight, layer))
 
 
 class _Quantize(_LoadStep):
-    def load(self, model: nn.Module, name: str, inputs: dict[str, Any]) -> torch.Tensor:
+    def load(self, model: nn.Module, name: str, inputs: dict[str, Any]) -> PackedTensor:
         (weight,) = inputs.values()
         weight = weight[0] if isinstance(weight, list) else weight
         if is_conv1d(model.get_submodule(name)):
             weight = weight.T
         spec = self.hf_quantizer.quantization_config
-        return self.install(model, name, quantize_tensor(weight, spec, f"{name}.weight"))
+        return quantize_tensor(weight, spec, f"{name}.weight")
 
 
 class _ReadPacked(_LoadStep):
-    def load(self, model: nn.Module, name: str, inputs: dict[str, Any]) -> torch.Tensor:
+    def load(
+        self, model: nn.Module, name: str, inputs: dict[str, Any]
+    ) -> torch.Tensor | PackedTensor:
         tensors = {_KEYS_BY_PATTERN[pattern]: found[0] for pattern, found in inputs.items()}
         expected: Any = model.get_submodule(name).weight
         if bitsandbytes.is_packed_layer(tensors):
-            return self.install(model, name, bitsandbytes.read_layer(name, tensors, expected.dtype))
+            return bitsandbytes.read_layer(name, tensors, expected.dtype)
         if tensors["weight"].shape != expected.shape or not tensors["weight"].is_floating_point():
             raise NibbletuneError(f"{name}.weight has the wrong shape, or lacks its scales.")
         return tensors["weight"].to(expected.dtype)

@@ -15,11 +15,11 @@ REFERENCE = Reference()
 
 
 def backend_for(tensor: torch.Tensor) -> Reference:
-    return cpu_backend(_requested()) if tensor.is_cpu else REFERENCE
+    return cpu_backend(requested_backend()) if tensor.is_cpu else REFERENCE
 
 
 def cpu_multiplies_bfloat16() -> bool:
-    backend = cpu_backend(_requested())
+    backend = cpu_backend(requested_backend())
     if backend is REFERENCE:
         return bool(torch.cpu._is_avx512_bf16_supported())
     return backend.name == "avx512bf16"
@@ -30,7 +30,7 @@ def native_libraries() -> dict[str, str]:
     return {name: path for name in abi.cpu_features() if (path := abi.library_path(name))}
 
 
-def _requested() -> str:
+def requested_backend() -> str:
     return os.environ.get(BACKEND_VARIABLE) or "auto"
 
 

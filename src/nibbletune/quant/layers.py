@@ -20,19 +20,31 @@ def _frozen(part: torch.Tensor) -> nn.Parameter:
 class PackedLinear(nn.Module):
     """A Linear or Conv1D with a frozen, quantized [out, in] weight."""
 
-    def __init__(self, weight: PackedTensor, bias: nn.Parameter | None, *, conv1d: bool) -> None:
+    in_compute_dtype: torch.Tensor
+
+    def __init__(self, weight: PackedTensor, replaces: nn.Module) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
         self.quant_type, self.block_size = weight.type, weight.block_size
-        self.source_dtype, self.conv1d = weight.dtype, conv1d
-        self.weight = _frozen(weight.codes.view(weight.shape if weight.type == "int8" else (-1, 1)))
+        self.source_dtype, self.conv1d = weight.dtype, is_conv1d(replaces)
+        self.codes = _frozen(weight.codes.view(-1))
         self.scales = _frozen(weight.scales)
         self.double_quant = weight.nested is not None
         if weight.nested:
             self.nested_absmax, self.nested_codebook, self.nested_offset = map(
                 _frozen, weight.nested
             )
-        self.bias = bias
+        self.bias = bias_of(replaces)
+        # Empty. It follows the model's casts, as a float weight would.
+        marker = weight.codes.new_empty(0, dtype=weight_of(replaces).dtype)
+        self.register_buffer("in_compute_dtype", marker, persistent=False)
+        self.train(replaces.training)
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """A decoded copy, for model code that reads a layer's weight instead of calling it."""
+        weight = self.packed.dequantize(self.in_compute_dtype.dtype)
+        return weight.T if self.conv1d else weight
 
     @property
     def packed(self) -> PackedTensor:
@@ -45,7 +57,7 @@ class PackedLinear(nn.Module):
             scales = scales.view(torch.float32)
         shape = torch.Size((self.out_features, self.in_features))
         return PackedTensor(
-            self.quant_type, shape, self.source_dtype, self.block_size, self.weight, scales, nested
+            self.quant_type, shape, self.source_dtype, self.block_size, self.codes, scales, nested
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -95,11 +107,6 @@ def dense_weight_of(layer: nn.Module) -> torch.Tensor:
     if isinstance(weight, PackedTensor):
         return weight.dequantize(torch.float32)
     return weight.detach().to(torch.promote_types(weight.dtype, torch.float32), copy=True)
-
-
-def with_packed_weight(layer: nn.Module, weight: PackedTensor) -> PackedLinear:
-    packed = PackedLinear(weight, bias_of(layer), conv1d=is_conv1d(layer))
-    return packed.train(layer.training)
 
 
 def with_float_weight(layer: nn.Module, weight: torch.Tensor) -> nn.Module:

@@ -13,7 +13,6 @@ from nibbletune.quant.layers import (
     replace_module,
     weight_of,
     with_float_weight,
-    with_packed_weight,
 )
 from nibbletune.quant.spec import QuantSpec, is_skipped
 from nibbletune.quant.tensor import quantize_tensor, require_finite
@@ -39,7 +38,7 @@ def quantize_layers(module: nn.Module, names: list[str], spec: QuantSpec) -> Non
         weight = weight_of(layer)
         assert isinstance(weight, torch.Tensor)
         packed = quantize_tensor(weight, spec, f"{name}.weight")
-        replace_module(module, name, with_packed_weight(layer, packed))
+        replace_module(module, name, PackedLinear(packed, layer))
 
 
 def dequantize_layers(module: nn.Module, dtype: torch.dtype) -> None:

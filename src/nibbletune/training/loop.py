@@ -73,14 +73,12 @@ def run_steps(
                 _check_gradients_arrive(model)
             limit = config.max_grad_norm or math.inf
             norm = float(torch.nn.utils.clip_grad_norm_(weights, limit))
-            if not math.isfinite(loss + norm):
-                raise NibbletuneError(
-                    f"The loss or its gradient is not finite at step {index + 1}, so nothing was "
-                    "saved. Lower --lr, or use --dtype float32."
-                )
+            _require_finite(loss + norm, index)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(config, index, len(steps))
             optimizer.step()
             optimizer.zero_grad(set_to_none=False)
+            if index == len(steps) - 1:  # no later loss would show it
+                _require_finite(float(torch.nn.utils.get_total_norm(weights)), index)
 
             now, tokens = time.perf_counter(), sum(map(len, examples))
             tokens_done += tokens
@@ -90,6 +88,14 @@ def run_steps(
             )
             targets = sum(example.targets for example in examples)
             yield StepMetrics(index + 1, loss, lr, norm, tokens, targets, now - start)
+
+
+def _require_finite(value: float, index: int) -> None:
+    if not math.isfinite(value):
+        raise NibbletuneError(
+            f"The loss or its update is not finite at step {index + 1}, so nothing was saved. "
+            "Lower --lr, or use --dtype float32."
+        )
 
 
 def _check_gradients_arrive(model: torch.nn.Module) -> None:
