@@ -1,0 +1,53 @@
+import os
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # read when huggingface_hub is imported
+
+import hypothesis
+import pytest
+import tiny
+import torch
+
+import nibbletune as nt
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=40
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A float32 model folder, with a chat template. Shared, so never written to."""
+    return tiny.save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("gpt2"), "gpt2", template=None)
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    rows = [{"prompt": "q" * n + "?", "completion": "yes" + "!" * (n % 3)} for n in range(1, 11)]
+    return tiny.write_jsonl(tmp_path_factory.mktemp("data") / "rows.jsonl", rows)
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory, llama, data):
+    """A run that has learnt to answer "yes". Shared, so never written to."""
+    out = tmp_path_factory.mktemp("run")
+    settings = {"max_steps": 60, "lr": 0.02, "device": "cpu", "dtype": "float32"}
+    nt.train(nt.TrainConfig(model=llama, data=data, out=out, **settings))
+    return out

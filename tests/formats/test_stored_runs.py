@@ -1,0 +1,48 @@
+"""Runs that earlier releases wrote. The folders are never regenerated: a new format adds one.
+
+The expected logits came from peft and bitsandbytes. The base's recorded path does not exist, so
+it is found beside the run.
+"""
+
+import json
+from pathlib import Path
+
+import tiny
+import torch
+from safetensors.torch import load_file
+
+import nibbletune as nt
+from nibbletune.api.merge import merge
+
+FORMAT_1 = Path(__file__).with_name("format_1")
+
+
+def error_of(model):
+    expected = load_file(FORMAT_1 / "expected.safetensors")
+    with torch.no_grad():
+        return tiny.error(model(expected["tokens"]).logits, expected["logits"])
+
+
+def test_format_1_opens_as_the_model_that_was_trained():
+    assert error_of(tiny.load(FORMAT_1 / "run")) < 1e-5
+    assert error_of(tiny.load(FORMAT_1 / "base", quant=nt.QuantConfig(block_size=32))) > 1e-2
+
+
+def test_format_1_merges(tmp_path):
+    options = {"base": None, "base_quant": None, "onto_original": False, "overwrite": False}
+    merge(str(FORMAT_1 / "run"), tmp_path, dtype="float32", **options)
+    assert error_of(tiny.load_stock(tmp_path)) < 1e-5
+    assert (tmp_path / "chat_template.jinja").read_text() == tiny.CHAT_TEMPLATE
+
+
+def test_a_new_run_has_everything_that_format_1_has(run):
+    def fields(folder):
+        record = json.loads((folder / "nibbletune.json").read_text())
+        step = json.loads((folder / "metrics.jsonl").read_text().splitlines()[0])
+        nested = {
+            (key, sub) for key in record if isinstance(record[key], dict) for sub in record[key]
+        }
+        return {*record, *nested, *step, *(path.name for path in folder.iterdir())}
+
+    assert json.loads((run / "nibbletune.json").read_text())["format_version"] == 1
+    assert fields(run) >= fields(FORMAT_1 / "run")

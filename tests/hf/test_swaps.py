@@ -1,0 +1,47 @@
+import pytest
+import tiny
+import torch
+from transformers.models.cohere import modeling_cohere
+from transformers.models.llama import modeling_llama
+
+from nibbletune.hf.swaps import fused_modules
+
+
+def swapped(model):
+    return {type(module).__name__ for module in model.modules() if "forward" in vars(module)}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("kind", "prefix"), [("llama", "Llama"), ("gemma2", "Gemma2")])
+def test_known_modules_are_fused_and_then_put_back(kind, prefix, dtype):
+    model = tiny.build_model(kind).to(dtype).requires_grad_(False)
+    with fused_modules(model):
+        assert swapped(model) == {f"{prefix}RMSNorm", f"{prefix}MLP"}
+    assert not swapped(model)
+
+
+def test_modules_that_compute_something_else_are_left(monkeypatch):
+    model = tiny.build_model(hidden_act="gelu").requires_grad_(False)
+    forward = modeling_llama.LlamaRMSNorm.forward
+    monkeypatch.setattr(
+        modeling_llama.LlamaRMSNorm, "forward", lambda self, x: forward(self, x - x.mean())
+    )
+    with fused_modules(model):
+        assert not swapped(model)
+
+
+def test_a_trainable_norm_is_left():
+    model = tiny.build_model()
+    with fused_modules(model):
+        assert "LlamaRMSNorm" not in swapped(model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "fused"),
+    [("llama", modeling_llama, True), ("cohere", modeling_cohere, False)],
+)
+def test_only_the_usual_rotary_embedding_is_fused(kind, source, fused):
+    original = source.apply_rotary_pos_emb
+    with fused_modules(tiny.build_model(kind)):
+        assert (source.apply_rotary_pos_emb is not original) == fused
+    assert source.apply_rotary_pos_emb is original

@@ -1,0 +1,45 @@
+import platform
+import shutil
+
+import pytest
+import torch
+
+import nibbletune as nt
+from nibbletune.kernels import abi, backend_for, dispatch
+
+
+@pytest.fixture(autouse=True)
+def _choose_afresh():
+    dispatch.cpu_backend.cache_clear()
+    yield
+    dispatch.cpu_backend.cache_clear()
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("c++"), reason="no kernels are built"
+)
+def test_the_default_is_the_best_instruction_set_that_torch_sees(monkeypatch):
+    monkeypatch.delenv(dispatch.BACKEND_VARIABLE, raising=False)
+    by_torch = torch.backends.cpu.get_cpu_capability().lower().replace("default", "reference")
+    bfloat16 = "bf16" * torch.cpu._is_avx512_bf16_supported()
+    assert backend_for(torch.empty(0)).name == by_torch + bfloat16
+
+
+@pytest.mark.parametrize("name", ["reference", *dispatch.native_libraries()])
+def test_the_variable_picks_a_backend(monkeypatch, name):
+    monkeypatch.setenv(dispatch.BACKEND_VARIABLE, name)
+    assert backend_for(torch.empty(0)).name == name
+    assert backend_for(torch.empty(0, device="meta")).name == "reference"
+
+
+def test_a_backend_that_cannot_run_is_an_error(monkeypatch):
+    monkeypatch.setenv(dispatch.BACKEND_VARIABLE, "sse")
+    with pytest.raises(nt.NibbletuneError, match=r"sse cannot run here.*reference"):
+        backend_for(torch.empty(0))
+
+
+def test_with_no_compiler_the_reference_says_so_once(monkeypatch, caplog):
+    monkeypatch.delenv(dispatch.BACKEND_VARIABLE, raising=False)
+    monkeypatch.setattr(abi, "library_path", lambda name: None)
+    assert {backend_for(torch.empty(0)).name for _ in range(3)} == {"reference"}
+    assert caplog.text.count("without a C++ compiler") == 1

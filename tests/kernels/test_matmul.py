@@ -1,0 +1,153 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import error
+
+import nibbletune as nt
+from nibbletune import kernels
+from nibbletune.kernels import dispatch
+from nibbletune.kernels.cpu import CpuKernels
+from nibbletune.kernels.operands import Term
+
+TOLERANCE = {torch.float32: 2e-6, torch.bfloat16: 8e-3, torch.float16: 1e-3}
+WEIGHTS = {
+    "nf4": nt.QuantConfig("nf4"),
+    "fp4": nt.QuantConfig("fp4", 32, double_quant=False),
+    "nf4-4096": nt.QuantConfig("nf4", 4096),
+    "int8": nt.QuantConfig("int8"),
+    "float": None,
+}
+
+
+def weight_and_values(kind, *shape):
+    values = torch.randn(shape)
+    if kind == "float":
+        return values, values.double()
+    packed = nt.quantize(values, WEIGHTS[kind])
+    return packed, dispatch.REFERENCE.dequantize(packed, torch.float32).double()
+
+
+def check_product(backend, rows, depth, cols, kind, dtype, transposed):
+    left = torch.randn(rows, depth).to(dtype)
+    right, values = weight_and_values(kind, *((cols, depth) if transposed else (depth, cols)))
+    values = values.T if transposed else values
+    found = backend.matmul([Term(left, right, transposed)])
+    assert found.dtype == dtype
+    # Against the size of the terms, since a lone sum may cancel to nearly nothing.
+    size = (left.double().square() @ values.square()).sum().sqrt()
+    assert (found - left.double() @ values).norm() <= TOLERANCE[dtype] * size
+
+
+@given(
+    rows=st.integers(1, 40),
+    depth=st.integers(1, 150),
+    cols=st.integers(1, 150),
+    kind=st.sampled_from(list(WEIGHTS)),
+    dtype=st.sampled_from(list(TOLERANCE)),
+    transposed=st.booleans(),
+)
+def test_odd_shapes_match_float64(backend, rows, depth, cols, kind, dtype, transposed):
+    check_product(backend, rows, depth, cols, kind, dtype, transposed)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["nf4", "int8", "float"])
+@pytest.mark.parametrize(
+    "shape", [(7, 3301, 67), (13, 65, 1031), (1601, 33, 35), (2, 577, 301), (25, 576, 192)]
+)
+def test_shapes_that_span_several_blocks_match_float64(backend, shape, kind, dtype, transposed):
+    check_product(backend, *shape, kind, dtype, transposed)
+
+
+@pytest.mark.parametrize("rows", [1, 19])
+def test_terms_scale_and_bias_add_up(backend, rows):
+    x, narrow, up = torch.randn(rows, 70), torch.randn(rows, 3), torch.randn(37, 3)
+    bias = torch.randn(37)
+    weight, values = weight_and_values("nf4", 37, 70)
+    found = backend.matmul([Term(x, weight, True), Term(narrow, up, True)], scale=0.3, bias=bias)
+    assert (
+        error(found, 0.3 * (x.double() @ values.T + narrow.double() @ up.double().T) + bias) < 2e-6
+    )
+
+
+def test_operands_may_have_any_strides(backend):
+    wide = torch.randn(60, 60)
+    views = [wide[3:23, 5:25], wide.T[:20, :20], wide[::3, ::3], wide[:1, :20].expand(20, 20)]
+    for left in views:
+        for right in views:
+            assert error(backend.matmul([Term(left, right)]), left.double() @ right.double()) < 2e-6
+
+
+def test_mismatched_shapes_are_refused(backend):
+    with pytest.raises(RuntimeError):
+        backend.matmul([Term(torch.randn(4, 65), nt.quantize(torch.randn(8, 64)), True)])
+
+
+@pytest.mark.parametrize("name", dispatch.native_libraries())
+def test_threads_do_not_change_a_product_and_need_no_openmp(name, set_threads):
+    path = dispatch.native_libraries()[name]
+    terms = [Term(torch.randn(50, 900), nt.quantize(torch.randn(300, 900)), True)]
+    backend = CpuKernels(name, path)
+    set_threads(1)
+    expected = backend.matmul(terms)
+    set_threads(5)
+    assert torch.equal(backend.matmul(terms), expected)
+    try:
+        backend.library.use_team(None)
+        assert torch.equal(backend.matmul(terms), expected)
+    finally:
+        CpuKernels(name, path)  # lends the team again
+
+
+@pytest.mark.parametrize("name", dispatch.native_libraries())
+def test_the_route_for_amx_matches_float64(name):
+    backend = CpuKernels(name, dispatch.native_libraries()[name], amx=True)
+    for transposed in (False, True):
+        check_product(backend, 40, 70, 37, "nf4", torch.bfloat16, transposed)
+
+
+@pytest.mark.parametrize("dropout", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["nf4", "int8", "float"])
+@pytest.mark.parametrize(("rows", "rank"), [(1, 1), (23, 5), (70, 16), (9, 40)])
+def test_fused_lora_and_its_gradients_match_float64(dispatched, rows, rank, kind, dtype, dropout):
+    weight, values = weight_and_values(kind, 45, 83)
+    x, grad = torch.randn(2, rows, 83).to(dtype), torch.randn(2, rows, 45).to(dtype)
+    inputs = [x, torch.randn(45), torch.randn(rank, 83), torch.randn(45, rank)]
+    keep = torch.rand(x.shape) > 0.3
+
+    x, bias, down, up = exact = [part.double().requires_grad_() for part in inputs]
+    expected = x @ values.T + bias + 0.7 * (x * keep if dropout else x) @ down.T @ up.T
+    x, bias, down, up = ours = [part.requires_grad_() for part in inputs]
+    update = kernels.LowRank(down, up, 0.7, x * keep if dropout else None)
+    found = kernels.linear(x, weight, bias, update)
+
+    assert error(found, expected) < TOLERANCE[dtype]
+    grads = torch.autograd.grad(found, ours, grad), torch.autograd.grad(expected, exact, grad)
+    for found_grad, expected_grad in zip(*grads, strict=True):
+        assert error(found_grad, expected_grad) < 2 * TOLERANCE[dtype]
+
+
+def test_backward_keeps_no_float_copy_of_the_weight(dispatched):
+    weight, kept = nt.quantize(torch.randn(64, 96)), []
+    down, up = torch.randn(2, 96, requires_grad=True), torch.randn(64, 2, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()), lambda t: t):
+        x = torch.randn(3, 96, requires_grad=True)
+        kernels.linear(x, weight, None, kernels.LowRank(down, up, 1.0))
+    assert 0 < sum(kept) < 64 * 96 / 4
+
+
+def test_autocast_sets_the_compute_dtype(dispatched):
+    weight, values = weight_and_values("nf4", 20, 64)
+    x = torch.randn(5, 64, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        out = kernels.linear(x, weight)
+    out.sum().backward()
+    assert out.dtype == torch.bfloat16
+    assert error(x.grad, values.sum(0).expand(5, 64)) < TOLERANCE[torch.bfloat16]
+
+
+def test_no_rows_give_no_rows(dispatched):
+    assert kernels.linear(torch.randn(2, 0, 64), nt.quantize(torch.randn(9, 64))).shape == (2, 0, 9)

@@ -1,0 +1,117 @@
+import json
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+
+import nibbletune as nt
+from nibbletune.data.examples import load_dataset
+from nibbletune.data.records import Columns
+from nibbletune.training import loop
+
+
+@pytest.fixture
+def train(llama, data, tmp_path):
+    def train(out="run", **settings):
+        defaults = {"model": llama, "data": data, "device": "cpu", "dtype": "float32"}
+        return nt.train(nt.TrainConfig(out=tmp_path / out, **defaults | settings))
+
+    return train
+
+
+def weights(folder):
+    tensors = load_file(f"{folder}/adapter_model.safetensors")
+    return torch.cat([tensors[key].flatten() for key in sorted(tensors)])
+
+
+def test_training_equals_a_plain_loop_over_padded_batches(train, data, tmp_path):
+    start = train("start", max_steps=0).out
+    settings = {"lr": 0.01, "weight_decay": 0.1, "max_grad_norm": 0.5, "batch_size": 4}
+    result = train(shuffle=False, **settings)
+
+    model = tiny.load(start).train()
+    factors = [p.requires_grad_() for name, p in model.named_parameters() if "lora_" in name]
+    optimizer = torch.optim.AdamW(factors, lr=0.01, weight_decay=0.1)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, total_iters=3)
+    examples, losses = load_dataset(data, tiny.build_tokenizer(), 99, Columns()).examples, []
+    for batch in (examples[:4], examples[4:8], examples[8:]):
+        rows = torch.nn.utils.rnn.pad_sequence([e.tokens.long() for e in batch], True)
+        mask = torch.nn.utils.rnn.pad_sequence([e.supervised for e in batch], True)
+        loss = model(rows, labels=rows.masked_fill(~mask, -100)).loss
+        loss.backward()
+        assert torch.nn.utils.clip_grad_norm_(factors, 0.5) > 0.5
+        optimizer.step(), schedule.step(), optimizer.zero_grad()
+        losses.append(loss.item())
+    model.save_pretrained(tmp_path / "plain")
+
+    moved = [weights(folder) - weights(start) for folder in (result.out, tmp_path / "plain")]
+    assert tiny.error(*moved) < 2e-3
+    metrics = (tmp_path / "run/metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["loss"] for line in metrics] == pytest.approx(losses, rel=1e-4)
+    assert (result.steps, result.tokens) == (3, sum(map(len, examples)))
+
+
+def test_a_seed_repeats_a_run_exactly_dropout_included(train):
+    first, again, other = (
+        weights(train(name, seed=seed, dropout=0.2).out)
+        for name, seed in (("first", 1), ("again", 1), ("other", 2))
+    )
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+
+
+@pytest.mark.parametrize("quant", ["nf4", "fp4", "int8", "none"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_loss_falls_and_the_stored_run_is_the_trained_model(train, data, quant, dtype):
+    settings = {"eval_data": data, "dtype": dtype}
+    before = train("start", quant=quant, max_steps=0, **settings)
+    after = train(quant=quant, max_steps=8, lr=0.01, **settings)
+    assert after.eval_loss < 0.8 * before.eval_loss
+    assert train("again", model=after.out, max_steps=0, **settings).eval_loss == after.eval_loss
+
+
+def test_a_packed_checkpoint_trains_as_its_original_does(train, llama, tmp_path):
+    tiny.load(llama, quant="nf4").save_pretrained(tmp_path / "packed")
+    tiny.build_tokenizer().save_pretrained(tmp_path / "packed")
+    result = train(model=tmp_path / "packed")
+    assert torch.equal(weights(result.out), weights(train("original").out))
+    assert torch.equal(*(tiny.logits(tiny.load(tmp_path / name)) for name in ("run", "original")))
+
+
+def test_a_result_is_replaced_only_when_asked_and_only_by_a_whole_one(train, tmp_path, monkeypatch):
+    train()
+    (tmp_path / "run/notes.txt").write_text("mine")
+    before = tiny.contents(tmp_path / "run")
+    with pytest.raises(nt.NibbletuneError, match="--overwrite"):
+        train(seed=1)
+    with monkeypatch.context() as patch, pytest.raises(nt.NibbletuneError, match="not finite"):
+        patch.setattr(loop, "learning_rate", lambda *arguments: float("inf"))
+        train(overwrite=True)
+    assert tiny.contents(tmp_path / "run") == before
+
+    train(seed=1, overwrite=True)
+    after = tiny.contents(tmp_path / "run")
+    assert after.keys() == before.keys()
+    assert after["adapter_model.safetensors"] != before["adapter_model.safetensors"]
+
+
+def test_a_last_step_that_breaks_the_adapter_is_not_saved(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "learning_rate", lambda *arguments: float("inf"))
+    with pytest.raises(nt.NibbletuneError, match="not finite"):
+        train(max_steps=1)
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_base_model_is_never_the_output(train, llama):
+    with pytest.raises(nt.NibbletuneError, match="is an input"):
+        train(llama, overwrite=True)
+
+
+def test_settings_that_cannot_apply_are_refused(train, run):
+    with pytest.raises(nt.NibbletuneError, match=r"rank cannot be set.*already has an adapter"):
+        train(model=run, rank=4)
+    with pytest.raises(nt.NibbletuneError, match="nothing is quantized"):
+        train(quant="none", quant_block_size=128)
+    with pytest.raises(nt.NibbletuneError, match="256 positions"):
+        train(max_length=300)
