@@ -1,0 +1,166 @@
+"""Training speed, memory and learning, as ratios to TRL + peft + bitsandbytes in the same run.
+
+docs/performance.md has the method and the current figures. Run nothing else meanwhile.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+import work
+from judge import held_out_loss
+from transformers import AutoConfig
+
+from nibbletune.devices import choose_device
+
+Figures = dict[str, Any]
+
+PEER_DTYPES = ("float32", "bfloat16")
+PEER_MICRO_BATCHES = (1, 2, 4, 8)
+TRIAL_ROWS = 16
+PATIENCE = 1.5  # a trial that takes this many times the best one's time has lost
+
+
+@dataclass(frozen=True)
+class Bench:
+    folder: Path
+    device: str
+
+    def ours(self, data: Path, out: str, *options: str) -> Figures:
+        return self._run(
+            *("-m", "nibbletune", "train", "--model", work.MODEL, "--data", data, "--json"),
+            *("--out", self.folder / out, "--overwrite", "--no-shuffle", "--rank", work.RANK),
+            *("--batch-size", work.BATCH_SIZE, "--lr", work.LEARNING_RATE, *options),
+        )
+
+    def peer(self, data: Path, dtype: str, micro_batch: int, limit: float | None = None) -> Figures:
+        return self._run(
+            *(Path(__file__).with_name("peer.py"), "--start", self.folder / "start"),
+            *("--data", data, "--out", self.folder / "peer"),
+            *("--dtype", dtype, "--micro-batch", micro_batch),
+            limit=limit,
+        )
+
+    def _run(self, *arguments: object, limit: float | None = None) -> Figures:
+        command = [sys.executable, *map(str, arguments), "--device", self.device]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=limit)
+        if done.returncode:
+            sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
+        return json.loads(done.stdout.splitlines()[-1])
+
+
+def best_peer_settings(bench: Bench, data: Path, first_dtype: str) -> tuple[str, int]:
+    speeds, limit = {}, None
+    for dtype in sorted(PEER_DTYPES, key=lambda name: name != first_dtype):
+        for micro_batch in PEER_MICRO_BATCHES:
+            start = time.perf_counter()
+            try:
+                figures = bench.peer(data, dtype, micro_batch, limit)
+            except subprocess.TimeoutExpired:
+                outcome = f"stopped at {PATIENCE} times the best trial's time"
+            else:
+                speeds[dtype, micro_batch] = figures["tokens_per_second"]
+                limit = min(limit or float("inf"), PATIENCE * (time.perf_counter() - start))
+                outcome = describe(figures)
+            print(f"trial: peer, {dtype}, micro-batch {micro_batch}: {outcome}", flush=True)
+    return max(speeds, key=speeds.__getitem__)
+
+
+def describe(figures: Figures) -> str:
+    return f"{figures['tokens_per_second']:,.0f} tokens/s, {figures['peak_memory_mb']:,.0f} MB"
+
+
+def dense_rate(dtype: torch.dtype, device: torch.device) -> float:
+    """torch's best FLOP/s on large square matrices."""
+    rates = []
+    for size in (1024, 2048, 4096):
+        matrix = torch.randn(size, size, dtype=dtype, device=device)
+        out = torch.empty_like(matrix)
+        for _ in range(5):
+            start = time.perf_counter()
+            torch.mm(matrix, matrix, out=out)[0, 0].item()
+            rates.append(2 * size**3 / (time.perf_counter() - start))
+    return max(rates)
+
+
+def base_flops(run: Path) -> float:
+    """Of the frozen weights' products, forward and backward. Attention and LoRA are left out."""
+    config = AutoConfig.from_pretrained(work.MODEL)
+    heads = 2 * (config.num_attention_heads + config.num_key_value_heads)
+    block = config.hidden_size * (heads * config.head_dim + 3 * config.intermediate_size)
+    body, head = config.num_hidden_layers * block, config.hidden_size * config.vocab_size
+    steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return sum(4 * (body * step["tokens"] + head * step["supervised_tokens"]) for step in steps)
+
+
+def compare(bench: Bench, gsm8k: Path, repeats: int, settings: tuple[str, int] | None) -> None:
+    rows = work.read_gsm8k(gsm8k / "train.jsonl", work.TRAINING_ROWS)
+    data = work.write_rows(bench.folder / "train.jsonl", rows)
+    # The seed that draws this adapter draws it again in each of our runs. The peer loads it.
+    setup = bench.ours(data, "start", "--max-steps", "0")
+    print(f"nibbletune: {setup['dtype']} on {setup['device']} ({setup['backend']})", flush=True)
+    trial = work.write_rows(bench.folder / "trial.jsonl", rows[:TRIAL_ROWS])
+    settings = settings or best_peer_settings(bench, trial, setup["dtype"])
+    print(f"peer: {settings[0]}, micro-batch {settings[1]}", flush=True)
+
+    pairs = []
+    for _ in range(repeats):
+        ours, peer = bench.ours(data, "ours"), bench.peer(data, *settings)
+        if ours["tokens"] != peer["tokens"]:
+            sys.exit(f"The work differs: {ours['tokens']} tokens, and {peer['tokens']} (peer).")
+        print(f"run: nibbletune {describe(ours)}; peer {describe(peer)}", flush=True)
+        pairs.append((ours, peer))
+    for title, key in (("tokens/s", "tokens_per_second"), ("peak MB", "peak_memory_mb")):
+        ours_value, peer_value = (
+            median(run[key] for run in side) for side in zip(*pairs, strict=True)
+        )
+        print(f"{title}: {ours_value:,.0f} / {peer_value:,.0f} = {ours_value / peer_value:.2f}")
+
+    device = choose_device(bench.device)
+    rate, flops = (
+        dense_rate(getattr(torch, setup["dtype"]), device),
+        base_flops(bench.folder / "ours"),
+    )
+    shares = [
+        flops / median(run["seconds"] for run in side) / rate for side in zip(*pairs, strict=True)
+    ]
+    print(f"share of {rate / 1e9:,.0f} dense GFLOP/s: {shares[0]:.0%}; peer {shares[1]:.0%}")
+
+    held_out = work.read_gsm8k(gsm8k / "test.jsonl", work.HELD_OUT_ROWS)
+    before, ours_loss, peer_loss = (
+        held_out_loss(bench.folder / name, held_out, device) for name in ("start", "ours", "peer")
+    )
+    print(
+        f"held-out loss: {before:.4f} to {ours_loss:.4f}; peer to {peer_loss:.4f}: "
+        f"{(before - ours_loss) / (before - peer_loss):.1%} of its reduction"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--gsm8k", type=Path, required=True, help="a folder with train.jsonl and test.jsonl"
+    )
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument(
+        "--peer", nargs=2, metavar=("DTYPE", "MICRO_BATCH"), help="use these, and skip the trials"
+    )
+    args = parser.parse_args()
+    if not (args.gsm8k / "train.jsonl").is_file():
+        parser.error(f"there is no train.jsonl in '{args.gsm8k}'")
+    settings = args.peer and (args.peer[0], int(args.peer[1]))
+    with tempfile.TemporaryDirectory() as folder:
+        compare(Bench(Path(folder), args.device), args.gsm8k, args.repeats, settings)
+
+
+if __name__ == "__main__":
+    main()
