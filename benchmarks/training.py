@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import work
 from judge import held_out_loss
-from transformers import AutoConfig
+from transformers import AutoConfig, logging
 
 from nibbletune.devices import choose_device
 
@@ -157,6 +157,8 @@ def main() -> None:
     args = parser.parse_args()
     if not (args.gsm8k / "train.jsonl").is_file():
         parser.error(f"there is no train.jsonl in '{args.gsm8k}'")
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
     settings = args.peer and (args.peer[0], int(args.peer[1]))
     with tempfile.TemporaryDirectory() as folder:
         compare(Bench(Path(folder), args.device), args.gsm8k, args.repeats, settings)

@@ -61,9 +61,9 @@ def choose_dtype(requested: str | torch.dtype, device: torch.device) -> torch.dt
     return torch.bfloat16 if native else torch.float32
 
 
-def tokens_per_pass(device: torch.device, dtype: torch.dtype) -> int:
+def tokens_per_pass(dtype: torch.dtype) -> int:
     """Enough tokens to pay for unpacking each weight; more would only cost memory."""
-    return (3072 if device.type == "cpu" else 4096) // dtype.itemsize
+    return 4096 // dtype.itemsize
 
 
 def peak_memory_mb(device: torch.device) -> float:

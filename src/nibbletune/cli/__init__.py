@@ -1,6 +1,7 @@
 """The command line. Each command imports its job when it runs, so that --help needs no torch."""
 
 import logging
+import os
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -10,7 +11,7 @@ from pydantic import ValidationError
 
 from nibbletune.cli import evaluate, generate, inspect, merge, quantize, train
 from nibbletune.errors import NibbletuneError, log
-from nibbletune.progress import say
+from nibbletune.progress import console, say
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("train")(train.command)
@@ -52,6 +53,8 @@ def _describe(error: Exception) -> str:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if not console.is_terminal:  # transformers' own bars would fill a log with redraws
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     notes = _Notes()
     log.addHandler(notes)
     try:

@@ -111,10 +111,10 @@ class RmsNorm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         rows, weight = ctx.saved_tensors
-        grad_rows, out = as_rows(grad), _like(rows)
+        grad_rows, out = as_rows(grad), buffers.empty(grad.shape, rows.dtype)
         operands = (abi.matrix(grad_rows), abi.matrix(rows), weight.data_ptr(), ctx.eps)
-        ctx.library.call("nt_rms_norm_backward", *operands, abi.matrix(out))
-        return None, out.view(grad.shape), None, None
+        ctx.library.call("nt_rms_norm_backward", *operands, abi.matrix(as_rows(out)))
+        return None, out, None, None
 
 
 class Gate(torch.autograd.Function):

@@ -32,12 +32,18 @@ def linear(
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         with torch.autocast(kind, enabled=False):
             return linear(x.to(torch.get_autocast_dtype(kind)), weight, bias, update)
-    rows = x.reshape(-1, x.shape[-1])
-    recipe = recipe_of(x) if dropped is None else None
-    if dropped is not None:
-        dropped = dropped.reshape(rows.shape).to(x.dtype)
-    out = _Linear.apply(rows, dropped, bias, down, up, scale, weight, recipe)
-    return out.view(*x.shape[:-1], out.shape[1])
+    if dropped is None:
+        return _Linear.apply(x, None, bias, down, up, scale, weight, recipe_of(x))
+    return _Linear.apply(x, dropped.to(x.dtype), bias, down, up, scale, weight, None)
+
+
+def _rows(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
+def _batched(rows: torch.Tensor, batch: torch.Size) -> torch.Tensor:
+    # Not a view: autograd sums gradients in place only when they own their memory.
+    return rows.resize_(*batch, rows.shape[1])
 
 
 class _Linear(torch.autograd.Function):
@@ -53,28 +59,28 @@ class _Linear(torch.autograd.Function):
         weight: torch.Tensor | Packed | None,
         recipe: Recipe | None,
     ) -> torch.Tensor:
-        matmul = backend_for(x).matmul
+        matmul, batch, x = backend_for(x).matmul, x.shape[:-1], _rows(x)
         terms = [] if weight is None else [Term(x, weight, transposed=True)]
         if down is not None and up is not None:
-            source = x if dropped is None else dropped
+            source = x if dropped is None else _rows(dropped)
             narrow = matmul([Term(source, down, transposed=True)], scale=scale)
             terms.append(Term(narrow, up, transposed=True))
             ctx.save_for_backward(None if recipe else source, narrow, down, up)
             ctx.recipe = recipe
         ctx.weight, ctx.scale, ctx.has_dropout = weight, scale, dropped is not None
-        return matmul(terms, bias=bias)
+        return _batched(matmul(terms, bias=bias), batch)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        matmul = backend_for(grad).matmul
+        matmul, batch, grad = backend_for(grad).matmul, grad.shape[:-1], _rows(grad)
         wants_x, wants_dropped, wants_bias, wants_down, wants_up, *_ = ctx.needs_input_grad
         grad_dropped = grad_down = grad_up = None
         terms = [] if ctx.weight is None else [Term(grad, ctx.weight)]
         if saved := ctx.saved_tensors:
             source, narrow, down, up = saved
             if source is None:
-                source = ctx.recipe.value.reshape(len(grad), -1)
+                source = _rows(ctx.recipe.value)
                 del ctx.recipe  # this node lives until the whole pass ends
             grad_narrow = matmul([Term(grad, up)], scale=ctx.scale)
             if wants_down:
@@ -84,7 +90,7 @@ class _Linear(torch.autograd.Function):
             if not ctx.has_dropout:
                 terms.append(Term(grad_narrow, down))
             elif wants_dropped:
-                grad_dropped = matmul([Term(grad_narrow, down)])
-        grad_x = matmul(terms) if wants_x and terms else None
+                grad_dropped = _batched(matmul([Term(grad_narrow, down)]), batch)
+        grad_x = _batched(matmul(terms), batch) if wants_x and terms else None
         grad_bias = widened(grad).sum(0) if wants_bias else None
         return grad_x, grad_dropped, grad_bias, grad_down, grad_up, None, None, None

@@ -82,8 +82,8 @@ def train(config: TrainConfig) -> TrainResult:
         )
 
         history: list[StepMetrics] = []
-        start = time.perf_counter()
         with summed_loss(model) as loss_of, (stage / METRICS_FILE).open("w") as metrics:
+            start = time.perf_counter()
             for step in run_steps(loss_of, steps, config):
                 history.append(step)
                 print(json.dumps(asdict(step)), file=metrics, flush=True)

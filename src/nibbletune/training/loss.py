@@ -77,6 +77,6 @@ def summed_loss(model: Any) -> Iterator[SummedLoss]:
             budget = 0
         else:
             tuning.enter_context(packed_attention(model))
-            budget = devices.tokens_per_pass(model.device, model.dtype)
+            budget = devices.tokens_per_pass(model.dtype)
             budget = min(budget, probes.longest_shared_row(model) or budget)
         yield SummedLoss(model, budget, transform)
