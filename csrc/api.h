@@ -34,6 +34,21 @@ struct Term {
   int32_t transposed;
 };
 
+// out = x @ (weight + scale * up @ down).T + bias. With no update, `down` has no rows.
+struct Projection {
+  Matrix weight, out;  // in the backward pass, `out` is its gradient
+  Matrix down, up, grad_down, grad_up;
+  const float* bias;
+};
+
+struct Projections {
+  const Projection* each;
+  Index count;
+  float scale;
+  Matrix x;
+  Matrix narrow;  // float32, each scale * x @ down.T side by side: written forward, read backward
+};
+
 // [tokens, heads, width], with the last axis contiguous.
 struct Heads {
   Format format;
@@ -71,6 +86,10 @@ NT_EXPORT int nt_dequantize(int threads, const nt::Matrix* packed, const nt::Mat
 // out = scale * sum(terms) + bias
 NT_EXPORT int nt_matmul(int threads, const nt::Term* terms, int32_t count, float scale,
                         const float* bias, const nt::Matrix* out);
+
+NT_EXPORT int nt_project(int threads, const nt::Projections* group);
+// `grad_x` may be null.
+NT_EXPORT int nt_project_backward(int threads, const nt::Projections* group, const nt::Matrix* grad_x);
 
 NT_EXPORT int nt_attention(int threads, const nt::Attention* problem);
 // The key and value gradients have one head per task; the caller sums those of a group.

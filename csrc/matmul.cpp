@@ -1,5 +1,7 @@
 // A sum of products with float or packed right operands. Each task unpacks one block of the right
 // operand at a time, small enough to stay in the L2 cache, and runs all its rows past it.
+#include "matmul.h"
+
 #include "panels.h"
 #include "threads.h"
 
@@ -7,18 +9,11 @@ namespace nt {
 namespace {
 
 constexpr Index kBlockLines = 768, kBlockCols = 8 * kLanes;  // 192 KB with AVX2
+constexpr Index kSpareLines = 64;  // a low-rank term needs no sweep of its own
 constexpr Index kMaxTaskRows = 1536;
 constexpr Index kFewRows = 3;  // up to here, panels cost more to build than they save
 
-struct Problem {
-  const Term* terms;
-  int count;
-  float scale;
-  const float* bias;
-  const Matrix& out;
-};
-
-void finish_row(const Problem& p, Index row, Span cols, const float* sums) {
+void finish_row(const Product& p, Index row, Span cols, const float* sums) {
   with_type(p.out.format, p.out.data, [&](auto* data) {
     auto* out = data + row * p.out.stride + cols.start;
     for (Index i = 0; i < cols.count; i += kLanes) {
@@ -44,91 +39,150 @@ Left read_strip(const Matrix& left, Span rows, Span depth, float* buffer) {
   return Left::rows_of(values, padded);
 }
 
+Left transposed_strip(const Matrix& left, Span rows, Span depth) {
+  const float* start = static_cast<const float*>(left.data) + depth.start * left.stride + rows.start;
+  return Left::rows_of(start, left.stride).transposed();
+}
+
+// Part of a term's depth, with that part of its right operand unpacked.
+struct Piece {
+  const Matrix* left;
+  Span depth;
+  Panels panels;
+};
+
 template <class Math>
-void multiply_block(const Problem& p, Span rows, Span cols) {
+void multiply_block(const Product& p, Span rows, Span cols) {
   thread_local Scratch panel_memory, sum_memory, strip_memory;
   const Index width = round_up(cols.count, kLanes);
-  float* const panel_data = panel_memory.floats(Panels::size_for(kBlockLines, cols.count));
+  const Index capacity = Panels::size_for(kBlockLines + kSpareLines, cols.count);
+  float* const panel_data = panel_memory.floats(capacity);
   float* const sums = sum_memory.floats(rows.count * width);
   float* const strip = strip_memory.floats(kTileRows * kBlockLines);
+  std::vector<Piece> pieces;
+  Index used = 0;
+  bool started = false;
 
-  for (int t = 0; t < p.count; ++t) {
-    const Term& term = p.terms[t];
-    const Index total = term.left.cols;
+  // Runs every row past the pieces that are unpacked.
+  const auto sweep = [&](bool last) {
+    for (Index r = 0; r < rows.count; r += kTileRows) {
+      const Span tile{rows.start + r, std::min<Index>(kTileRows, rows.count - r)};
+      const Sums tile_sums{last && !started ? sums : sums + r * width, width};
+      const Index finished = last ? tile.count : 0;
+      for (Index i = 0; i < finished; ++i) prefetch_row(p.out, tile.start + i, cols.start, cols.count);
+      for (const Piece& piece : pieces) {
+        const Left left = p.left_transposed ? transposed_strip(*piece.left, tile, piece.depth)
+                                            : read_strip<Math>(*piece.left, tile, piece.depth, strip);
+        multiply<Math>(left, piece.panels, tile.count, ceil_div(piece.depth.count, Math::kPerWord),
+                       cols.count, tile_sums, started || &piece != &pieces.front());
+      }
+      for (Index i = 0; i < finished; ++i) finish_row(p, tile.start + i, cols, tile_sums.row(i));
+    }
+    pieces.clear();
+    used = 0;
+    started = true;
+  };
+
+  for (const Term& term : p.terms) {
+    const Index total = p.left_transposed ? term.left.rows : term.left.cols;
     // Equal pieces, so that none is too shallow to pay for loading its sums.
-    const Index pieces = ceil_div(total, kBlockLines * Math::kPerWord);
-    const Index step = round_up(ceil_div(total, pieces), 32);
+    const Index step = round_up(ceil_div(total, ceil_div(total, kBlockLines * Math::kPerWord)), 32);
     for (Index k = 0; k < total; k += step) {
       const Span depth{k, std::min(step, total - k)};
       const Index lines = ceil_div(depth.count, Math::kPerWord);
-      const Panels panels{panel_data, Panels::stride_for(lines)};
+      const Index size = Panels::size_for(lines, cols.count);
+      if (used + size > capacity) sweep(false);
+      const Panels panels{panel_data + used, Panels::stride_for(lines)};
       if (term.transposed) {
         unpack_transposed_panels<Math>(term.right, depth, cols, panels);
       } else {
         unpack_panels<Math>(term.right, depth, cols, panels);
       }
-      const bool first = t == 0 && k == 0, last = t + 1 == p.count && k + step >= total;
-      for (Index r = 0; r < rows.count; r += kTileRows) {
-        const Span tile{rows.start + r, std::min<Index>(kTileRows, rows.count - r)};
-        const Index finished = last ? tile.count : 0;
-        for (Index i = 0; i < finished; ++i) prefetch_row(p.out, tile.start + i, cols.start, cols.count);
-        multiply<Math>(read_strip<Math>(term.left, tile, depth, strip), panels, tile.count, lines,
-                       cols.count, {sums + r * width, width}, !first);
-        for (Index i = 0; i < finished; ++i) finish_row(p, tile.start + i, cols, sums + (r + i) * width);
-      }
+      pieces.push_back({&term.left, depth, panels});
+      used += size;
+    }
+  }
+  sweep(true);
+}
+
+// Generation: every right operand is transposed, so each output is a dot product of stored rows.
+bool has_few_rows(const Product& p) {
+  return p.out.rows <= kFewRows &&
+         std::all_of(p.terms.begin(), p.terms.end(), [](const Term& term) { return term.transposed; });
+}
+
+void multiply_few_rows(const Product& p, Span cols) {
+  thread_local Scratch memory;
+  float sums[kFewRows][kBlockCols] = {};
+  for (const Term& term : p.terms) {
+    const Index depth = term.left.cols;
+    float* const buffer = memory.floats((kFewRows + 1) * depth);
+    const float* left[kFewRows];
+    for (Index r = 0; r < p.out.rows; ++r) {
+      left[r] = read_row(term.left, r, 0, depth, depth, buffer + (r + 1) * depth);
+    }
+    for (Index col = 0; col < cols.count; ++col) {
+      const float* right = read_row(term.right, cols.start + col, 0, depth, depth, buffer);
+      for (Index r = 0; r < p.out.rows; ++r) sums[r][col] += dot(left[r], right, depth);
+    }
+  }
+  for (Index r = 0; r < p.out.rows; ++r) finish_row(p, r, cols, sums[r]);
+}
+
+struct Task {
+  const Product* product;
+  Span rows, cols;
+
+  void run() const {
+    if (has_few_rows(*product)) return multiply_few_rows(*product, cols);
+#ifdef NT_BF16_DOT
+    if (product->terms[0].left.format == Format::bf16) {
+      return multiply_block<BF16Math>(*product, rows, cols);
+    }
+#endif
+    multiply_block<FloatMath>(*product, rows, cols);
+  }
+};
+
+// How the output is cut does not change the order of any sum, so neither does the thread count.
+void add_tasks(const Product& p, int threads, std::vector<Task>& tasks) {
+  const Index rows = p.out.rows, cols = p.out.cols;
+  // Rows are cut only where columns leave threads idle: each cut unpacks the operand again.
+  const Index cuts = std::max(ceil_div(threads, ceil_div(cols, kBlockCols)), ceil_div(rows, kMaxTaskRows));
+  const Index task_rows = round_up(ceil_div(rows, cuts), kTileRows);
+  for (Index row = 0; row < rows; row += task_rows) {
+    for (Index col = 0; col < cols; col += kBlockCols) {
+      tasks.push_back({&p, {row, std::min(task_rows, rows - row)}, {col, std::min(kBlockCols, cols - col)}});
     }
   }
 }
 
-// How the output is cut does not change the order of any sum, so neither does the thread count.
-template <class Math>
-int multiply_in_blocks(int threads, const Problem& p) {
-  constexpr Index unit = 2 * kLanes;  // a narrower tile has too few sums to hide latency
-  const Index rows = p.out.rows, cols = p.out.cols, units = ceil_div(cols, unit);
-  const Index col_tasks = std::min(units, round_up(ceil_div(cols, kBlockCols), threads));
-  // Rows are cut only where columns leave threads idle: each cut unpacks the operand again.
-  const Index wanted_row_tasks = std::max(ceil_div(threads, col_tasks), ceil_div(rows, kMaxTaskRows));
-  const Index task_rows = round_up(ceil_div(rows, wanted_row_tasks), kTileRows);
-  return parallel_for(threads, col_tasks * ceil_div(rows, task_rows), [&](Index task) {
-    const Index row = task / col_tasks * task_rows, part = task % col_tasks;
-    const Index col = units * part / col_tasks * unit;
-    const Index end = std::min(cols, units * (part + 1) / col_tasks * unit);
-    multiply_block<Math>(p, {row, std::min(task_rows, rows - row)}, {col, end - col});
-  });
-}
-
-// Generation: every right operand is transposed, so each output is a dot product of stored rows.
-int multiply_few_rows(int threads, const Problem& p) {
-  return parallel_ranges(threads, p.out.cols, kBlockCols, [&](Index first, Index last) {
-    thread_local Scratch memory;
-    float sums[kFewRows][kBlockCols] = {};
-    for (const Term* term = p.terms; term != p.terms + p.count; ++term) {
-      const Index depth = term->left.cols;
-      float* const buffer = memory.floats((kFewRows + 1) * depth);
-      const float* left[kFewRows];
-      for (Index r = 0; r < p.out.rows; ++r) {
-        left[r] = read_row(term->left, r, 0, depth, depth, buffer + (r + 1) * depth);
-      }
-      for (Index col = first; col < last; ++col) {
-        const float* right = read_row(term->right, col, 0, depth, depth, buffer);
-        for (Index r = 0; r < p.out.rows; ++r) sums[r][col - first] += dot(left[r], right, depth);
-      }
-    }
-    for (Index r = 0; r < p.out.rows; ++r) finish_row(p, r, {first, last - first}, sums[r]);
-  });
+// Halves the widest of the last tasks, so that the threads finish together.
+void shorten_tail(std::vector<Task>& tasks, int threads) {
+  const Index end = tasks.size();
+  for (Index i = std::max<Index>(0, end - threads); i < end; ++i) {
+    const Index first = round_up(tasks[i].cols.count / 2, 2 * kLanes);  // narrower hides no latency
+    if (first == 0 || first >= tasks[i].cols.count) continue;
+    const auto [product, rows, cols] = tasks[i];
+    tasks[i].cols.count = first;
+    tasks.push_back({product, rows, {cols.start + first, cols.count - first}});
+  }
 }
 
 }  // namespace
+
+int multiply_all(int threads, const std::vector<Product>& products) {
+  std::vector<Task> tasks;
+  for (const Product& product : products) add_tasks(product, threads, tasks);
+  if (threads > 1) shorten_tail(tasks, threads);
+  return parallel_for(threads, tasks.size(), [&](Index i) { tasks[i].run(); });
+}
+
 }  // namespace nt
 
 int nt_matmul(int threads, const nt::Term* terms, int32_t count, float scale, const float* bias,
-              const nt::Matrix* out) {
-  using namespace nt;
-  const Problem problem{terms, count, scale, bias, *out};
-  const bool transposed = std::all_of(terms, terms + count, [](const Term& t) { return t.transposed; });
-  if (out->rows <= kFewRows && transposed) return multiply_few_rows(threads, problem);
-#ifdef NT_BF16_DOT
-  if (terms[0].left.format == Format::bf16) return multiply_in_blocks<BF16Math>(threads, problem);
-#endif
-  return multiply_in_blocks<FloatMath>(threads, problem);
+              const nt::Matrix* out) try {
+  return nt::multiply_all(threads, {{{terms, terms + count}, *out, scale, bias}});
+} catch (const std::bad_alloc&) {
+  return 1;
 }

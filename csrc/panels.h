@@ -9,6 +9,7 @@
 namespace nt {
 
 constexpr Index kPanelCols = kTileVecs * kLanes;
+constexpr Index kWordsPerCacheLine = 16;
 
 struct FloatMath {
   using Value = float;
@@ -128,19 +129,24 @@ void multiply_tile(Left left, const float* panel, Index lines, Sums out, bool ad
     NT_UNROLL for (int v = 0; v < Vecs; ++v) sums[r][v] = splat(0);
   }
   const char* words = left.data;
-  NT_UNROLL_BY_4
-  for (const float* end = panel + lines * kPanelCols; panel != end; panel += kPanelCols) {
-    Vec right[Vecs];
-    NT_UNROLL for (int v = 0; v < Vecs; ++v) right[v] = load(panel + v * kLanes);
-    NT_UNROLL for (int r = 0; r < Rows; ++r) {
-      float word;
-      std::memcpy(&word, words + r * left.row_stride, sizeof word);
-      const Vec broadcast = splat(word);
-      NT_UNROLL for (int v = 0; v < Vecs; ++v) {
-        sums[r][v] = Math::multiply_add(broadcast, right[v], sums[r][v]);
+  for (Index line = 0; line < lines; line += kWordsPerCacheLine) {
+    // The next tile's rows, which would otherwise arrive only as fast as they are missed.
+    NT_UNROLL for (int r = 0; r < Rows; ++r) NT_PREFETCH_FAR(words + (r + Rows) * left.row_stride);
+    const float* const end = panel + std::min(kWordsPerCacheLine, lines - line) * kPanelCols;
+    NT_UNROLL_BY_4
+    for (; panel != end; panel += kPanelCols) {
+      Vec right[Vecs];
+      NT_UNROLL for (int v = 0; v < Vecs; ++v) right[v] = load(panel + v * kLanes);
+      NT_UNROLL for (int r = 0; r < Rows; ++r) {
+        float word;
+        std::memcpy(&word, words + r * left.row_stride, sizeof word);
+        const Vec broadcast = splat(word);
+        NT_UNROLL for (int v = 0; v < Vecs; ++v) {
+          sums[r][v] = Math::multiply_add(broadcast, right[v], sums[r][v]);
+        }
       }
+      words += left.word_stride;
     }
-    words += left.word_stride;
   }
   NT_UNROLL for (int r = 0; r < Rows; ++r) {
     NT_UNROLL for (int v = 0; v < Vecs; ++v) {

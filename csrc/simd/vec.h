@@ -19,6 +19,7 @@
 #define NT_UNROLL
 #define NT_UNROLL_BY_4
 #define NT_PREFETCH(address) ((void)(address))
+#define NT_PREFETCH_FAR(address) ((void)(address))
 #else
 #ifndef NT_INLINE
 #define NT_INLINE inline __attribute__((always_inline))
@@ -26,6 +27,7 @@
 #define NT_UNROLL _Pragma("GCC unroll 16")
 #define NT_UNROLL_BY_4 _Pragma("GCC unroll 4")
 #define NT_PREFETCH(address) __builtin_prefetch(address)
+#define NT_PREFETCH_FAR(address) __builtin_prefetch(address, 0, 2)
 #endif
 
 namespace nt {

@@ -1,4 +1,4 @@
-"""Teaches a small chat model about nibbletune, merges it, and asks it through stock transformers."""
+"""Teaches a small chat model about nibbletune, merges it, and asks it in stock transformers."""
 
 import json
 import os

@@ -8,7 +8,8 @@ from nibbletune.hf.swaps import fused_modules
 
 
 def swapped(model):
-    return {type(module).__name__ for module in model.modules() if "forward" in vars(module)}
+    kinds = {type(module).__name__ for module in model.modules() if "forward" in vars(module)}
+    return kinds - {"Linear"}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -28,6 +29,29 @@ def test_modules_that_compute_something_else_are_left(monkeypatch):
     )
     with fused_modules(model):
         assert not swapped(model)
+
+
+@torch.no_grad()
+def test_siblings_are_right_in_any_order_and_on_any_inputs():
+    model = tiny.adapt(tiny.build_model(), target_modules=["q_proj", "v_proj"])
+    attention = model.model.layers[0].self_attn
+    query, key, value = attention.q_proj, attention.k_proj, attention.v_proj
+
+    def calls():
+        x, y = torch.linspace(-1, 1, 96).view(2, 1, 48)
+        return [value(x), query(x), query(x), key(y), value(y.mul_(2)), query(x)]
+
+    expected = calls()
+    with fused_modules(model):
+        assert "forward" in vars(key)
+        assert max(map(tiny.error, calls(), expected)) < 1e-5
+
+
+@pytest.mark.parametrize("settings", [{"lora_dropout": 0.1}, {"alpha_pattern": {"v_proj": 1}}])
+def test_siblings_with_dropout_or_unequal_scales_stay_apart(settings):
+    model = tiny.adapt(tiny.build_model(), **settings)
+    with fused_modules(model):
+        assert "forward" not in vars(model.model.layers[0].self_attn.q_proj)
 
 
 def test_a_trainable_norm_is_left():

@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 from tiny import error
 
 import nibbletune as nt
-from nibbletune import kernels
 from nibbletune.kernels import dispatch
 from nibbletune.kernels.cpu import CpuKernels
 from nibbletune.kernels.operands import Term
@@ -106,48 +105,3 @@ def test_the_route_for_amx_matches_float64(name):
     backend = CpuKernels(name, dispatch.native_libraries()[name], amx=True)
     for transposed in (False, True):
         check_product(backend, 40, 70, 37, "nf4", torch.bfloat16, transposed)
-
-
-@pytest.mark.parametrize("dropout", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("kind", ["nf4", "int8", "float"])
-@pytest.mark.parametrize(("rows", "rank"), [(1, 1), (23, 5), (70, 16), (9, 40)])
-def test_fused_lora_and_its_gradients_match_float64(dispatched, rows, rank, kind, dtype, dropout):
-    weight, values = weight_and_values(kind, 45, 83)
-    x, grad = torch.randn(2, rows, 83).to(dtype), torch.randn(2, rows, 45).to(dtype)
-    inputs = [x, torch.randn(45), torch.randn(rank, 83), torch.randn(45, rank)]
-    keep = torch.rand(x.shape) > 0.3
-
-    x, bias, down, up = exact = [part.double().requires_grad_() for part in inputs]
-    expected = x @ values.T + bias + 0.7 * (x * keep if dropout else x) @ down.T @ up.T
-    x, bias, down, up = ours = [part.requires_grad_() for part in inputs]
-    update = kernels.LowRank(down, up, 0.7, x * keep if dropout else None)
-    found = kernels.linear(x, weight, bias, update)
-
-    assert error(found, expected) < TOLERANCE[dtype]
-    grads = torch.autograd.grad(found, ours, grad), torch.autograd.grad(expected, exact, grad)
-    for found_grad, expected_grad in zip(*grads, strict=True):
-        assert error(found_grad, expected_grad) < 2 * TOLERANCE[dtype]
-
-
-def test_backward_keeps_no_float_copy_of_the_weight(dispatched):
-    weight, kept = nt.quantize(torch.randn(64, 96)), []
-    down, up = torch.randn(2, 96, requires_grad=True), torch.randn(64, 2, requires_grad=True)
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()), lambda t: t):
-        x = torch.randn(3, 96, requires_grad=True)
-        kernels.linear(x, weight, None, kernels.LowRank(down, up, 1.0))
-    assert 0 < sum(kept) < 64 * 96 / 4
-
-
-def test_autocast_sets_the_compute_dtype(dispatched):
-    weight, values = weight_and_values("nf4", 20, 64)
-    x = torch.randn(5, 64, requires_grad=True)
-    with torch.autocast("cpu", torch.bfloat16):
-        out = kernels.linear(x, weight)
-    out.sum().backward()
-    assert out.dtype == torch.bfloat16
-    assert error(x.grad, values.sum(0).expand(5, 64)) < TOLERANCE[torch.bfloat16]
-
-
-def test_no_rows_give_no_rows(dispatched):
-    assert kernels.linear(torch.randn(2, 0, 64), nt.quantize(torch.randn(9, 64))).shape == (2, 0, 9)

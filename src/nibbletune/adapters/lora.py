@@ -11,11 +11,10 @@ from nibbletune import kernels
 from nibbletune.adapters.config import LoraConfig
 from nibbletune.adapters.targeting import setting_for
 from nibbletune.quant.layers import (
-    PackedLinear,
     bias_of,
     dense_weight_of,
     is_conv1d,
-    is_plain_linear,
+    is_frozen_product,
     weight_of,
 )
 
@@ -67,24 +66,18 @@ class LoraLayer(nn.Module):
     def factors(self) -> dict[str, nn.Parameter]:
         return {"lora_A.weight": self.lora_A.weight, "lora_B.weight": self.lora_B.weight}
 
-    def update(self, dropped_input: torch.Tensor | None = None) -> kernels.LowRank:
-        return kernels.LowRank(self.lora_A.weight, self.lora_B.weight, self.scale, dropped_input)
+    def update(self) -> kernels.Projection:
+        return kernels.Projection(None, None, self.lora_A.weight, self.lora_B.weight)
+
+    def projection(self) -> kernels.Projection:
+        base, down, up = self.base_layer, self.lora_A.weight, self.lora_B.weight
+        return kernels.Projection(weight_of(base), bias_of(base), down, up)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         dropped = functional.dropout(x, self.dropout) if self.training and self.dropout else None
-        update = self.update(dropped)
-        if self._can_fuse():
-            return kernels.linear(x, weight_of(self.base_layer), self.bias, update)
-        return self.base_layer(x) + kernels.linear(x, None, None, update)
-
-    def _can_fuse(self) -> bool:
-        """Fusing skips the base layer's own forward, its hooks and its weight's gradient."""
-        base = self.base_layer
-        if base._forward_hooks or base._forward_pre_hooks or "forward" in vars(base):
-            return False
-        if is_plain_linear(base):
-            return not base.weight.requires_grad
-        return type(base) is PackedLinear
+        if is_frozen_product(self.base_layer):
+            return kernels.project(x, [self.projection()], self.scale, dropped)[0]
+        return self.base_layer(x) + kernels.project(x, [self.update()], self.scale, dropped)[0]
 
     @torch.no_grad()
     def merged_weight(self) -> torch.Tensor:

@@ -11,7 +11,7 @@ from torch.nn import functional
 from nibbletune import kernels
 from nibbletune.adapters.lora import LoraLayer, adapted_layers
 from nibbletune.errors import NibbletuneError, log
-from nibbletune.quant.layers import replace_module, weight_of, with_float_weight
+from nibbletune.quant.layers import replace_module, with_float_weight
 from nibbletune.quant.tensor import require_finite
 
 _PROBE_ROWS = 16
@@ -68,7 +68,7 @@ def _compare(name: str, layer: LoraLayer, weight: torch.Tensor) -> MergedLayer:
     x = torch.randn(_PROBE_ROWS, layer.in_features, generator=seeded, dtype=torch.float32)
     x = x.to(weight.device)
     # By the route that training took, which never forms the merged weight.
-    adapted = kernels.linear(x, weight_of(layer.base_layer), None, layer.update())
-    update = kernels.linear(x, None, None, layer.update())
+    projections = [layer.projection()._replace(bias=None), layer.update()]
+    adapted, update = kernels.project(x, projections, layer.scale)
     difference = functional.linear(x, weight.float()) - adapted
     return MergedLayer(name, *(float(part.norm()) for part in (adapted, update, difference)))

@@ -1,4 +1,4 @@
-"""Fused RMSNorm, gated MLP and rotary embedding, attached only where they compute the same."""
+"""Fused norms, gates, rotations and projections, attached only where they compute the same."""
 
 import inspect
 import sys
@@ -11,20 +11,23 @@ import torch
 from torch import nn
 
 from nibbletune import kernels
+from nibbletune.adapters.siblings import Siblings
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _ROTARY = "apply_rotary_pos_emb"
 
 
 @contextmanager
 def fused_modules(model: nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
-        for module in list(model.modules()):
-            if forward := _fused_forward(module):
-                module.forward = forward
-                undo.callback(delattr, module, "forward")
+        for parent in list(model.modules()):
+            for module, forward in [(parent, _fused_forward(parent)), *_fused_siblings(parent)]:
+                if forward:
+                    module.forward = forward
+                    undo.callback(delattr, module, "forward")
         # Not a module but a function, which each model's source file defines.
         for source in {sys.modules.get(type(module).__module__) for module in model.modules()}:
             original = getattr(source, _ROTARY, None)
@@ -45,6 +48,15 @@ def _fused_forward(module: nn.Module) -> Forward | None:
     if children == {*_PROJECTIONS, "act_fn"} and not own:
         return _fused_mlp(module)
     return None
+
+
+def _fused_siblings(parent: nn.Module) -> Iterator[tuple[nn.Module, Forward]]:
+    children = dict(parent.named_children())
+    for names in _SIBLINGS:
+        layers = [children[name] for name in names if name in children]
+        if len(layers) == len(names) and (siblings := Siblings.of(layers)):
+            for index, layer in enumerate(layers):
+                yield layer, partial(siblings.forward, index)
 
 
 def _fused_norm(norm: Any) -> Forward | None:

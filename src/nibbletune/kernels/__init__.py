@@ -2,19 +2,19 @@
 
 from nibbletune.kernels.cross_entropy import LogitTransform, linear_cross_entropy
 from nibbletune.kernels.dispatch import backend_for, cpu_multiplies_bfloat16
-from nibbletune.kernels.linear import LowRank, linear
-from nibbletune.kernels.operands import Activation, AttentionPattern, Packed
+from nibbletune.kernels.linear import project
+from nibbletune.kernels.operands import Activation, AttentionPattern, Packed, Projection
 from nibbletune.kernels.recompute import recomputable
 
 __all__ = [
     "Activation",
     "AttentionPattern",
     "LogitTransform",
-    "LowRank",
     "Packed",
+    "Projection",
     "backend_for",
     "cpu_multiplies_bfloat16",
-    "linear",
     "linear_cross_entropy",
+    "project",
     "recomputable",
 ]

@@ -39,6 +39,24 @@ class Term(ctypes.Structure):
     _fields_ = _fields(left=Matrix, right=Matrix, transposed=c_int32)
 
 
+class Projection(ctypes.Structure):
+    _fields_ = _fields(
+        weight=Matrix,
+        out=Matrix,
+        down=Matrix,
+        up=Matrix,
+        grad_down=Matrix,
+        grad_up=Matrix,
+        bias=c_void_p,
+    )
+
+
+class Projections(ctypes.Structure):
+    _fields_ = _fields(
+        each=POINTER(Projection), count=c_int64, scale=c_float, x=Matrix, narrow=Matrix
+    )
+
+
 class Heads(ctypes.Structure):
     _fields_ = _fields(
         format=c_int32,
@@ -72,6 +90,8 @@ _ARGUMENTS: dict[str, list[Any]] = {  # after the thread count
     "nt_quantize_int8": [_MATRIX, c_void_p, c_void_p],
     "nt_dequantize": [_MATRIX, _MATRIX],
     "nt_matmul": [POINTER(Term), c_int32, c_float, c_void_p, _MATRIX],
+    "nt_project": [POINTER(Projections)],
+    "nt_project_backward": [POINTER(Projections), _MATRIX],
     "nt_attention": [POINTER(Attention)],
     "nt_attention_backward": [POINTER(Attention), _HEADS, _HEADS, _HEADS, _HEADS],
     "nt_rms_norm": [_MATRIX, c_void_p, c_float, _MATRIX],
@@ -125,6 +145,12 @@ def as_rows(tensor: torch.Tensor) -> torch.Tensor:
 def matrix(tensor: torch.Tensor) -> Matrix:
     """A 2-D tensor whose rows are contiguous."""
     return Matrix(FORMATS[tensor.dtype], tensor.data_ptr(), *tensor.shape, tensor.stride(0))
+
+
+def flat(tensor: torch.Tensor) -> Matrix:
+    """A contiguous tensor of any rank, as rows of its last axis."""
+    cols = tensor.shape[-1]
+    return Matrix(FORMATS[tensor.dtype], tensor.data_ptr(), tensor.numel() // cols, cols, cols)
 
 
 def packed_matrix(packed: Packed, rows: int, cols: int) -> Matrix:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import torch
 
-from nibbletune.kernels import abi, buffers, codebooks, cpu_autograd
+from nibbletune.kernels import abi, buffers, codebooks, cpu_autograd, cpu_projections
 from nibbletune.kernels.abi import as_rows, with_contiguous_rows
-from nibbletune.kernels.operands import Activation, AttentionPattern, Packed, Term
+from nibbletune.kernels.operands import Activation, AttentionPattern, Packed, Projection, Term
+from nibbletune.kernels.recompute import Recipe
 from nibbletune.kernels.reference import Reference
 
 _ROWS_FOR_AMX = 32
@@ -75,9 +76,7 @@ class CpuKernels(Reference):
     ) -> torch.Tensor:
         first = terms[0]
         rows, cols = first.left.shape[0], first.right.shape[0 if first.transposed else 1]
-        # torch's matmul reaches the AMX tiles, which vector code cannot keep up with.
-        on_amx = self.amx and first.left.dtype == torch.bfloat16 and rows >= _ROWS_FOR_AMX
-        if on_amx or not all(_native(term.left, term.right) for term in terms):
+        if self._suits_amx(first.left) or not all(_native(t.left, t.right) for t in terms):
             return super().matmul(terms, scale=scale, bias=bias, dtype=dtype)
 
         terms = [_row_major(term) for term in terms]
@@ -88,6 +87,28 @@ class CpuKernels(Reference):
         address = None if bias is None else bias.data_ptr()
         self.library.call("nt_matmul", structs, len(terms), scale, address, abi.matrix(out))
         return out
+
+    def can_project(self, x: torch.Tensor, projections: Sequence[Projection]) -> bool:
+        operands = [part for projection in projections for part in projection if part is not None]
+        fitting = all(cpu_projections.fits(x, projection) for projection in projections)
+        return fitting and _native(x, *operands) and not self._suits_amx(x)
+
+    def project(
+        self,
+        x: torch.Tensor,
+        projections: Sequence[Projection],
+        scale: float,
+        recipe: Recipe | None,
+    ) -> Sequence[torch.Tensor]:
+        weights = [projection.weight for projection in projections]
+        others = [part for projection in projections for part in projection[1:]]
+        return cpu_projections.Project.apply(self.library, weights, scale, recipe, x, *others)
+
+    def _suits_amx(self, left: torch.Tensor) -> bool:
+        """torch's matmul reaches the AMX tiles, which vector code cannot keep up with."""
+        return (
+            self.amx and left.dtype == torch.bfloat16 and left.shape[:-1].numel() >= _ROWS_FOR_AMX
+        )
 
     def attention(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, pattern: AttentionPattern

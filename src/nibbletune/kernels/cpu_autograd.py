@@ -8,7 +8,7 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from nibbletune.kernels import abi, buffers
-from nibbletune.kernels.abi import as_rows, with_contiguous_rows
+from nibbletune.kernels.abi import with_contiguous_rows
 from nibbletune.kernels.operands import AttentionPattern
 
 _TASKS_PER_THREAD = 3
@@ -100,20 +100,19 @@ class RmsNorm(torch.autograd.Function):
     def forward(
         ctx: Any, library: abi.Library, x: torch.Tensor, weight: torch.Tensor, eps: float
     ) -> torch.Tensor:
-        rows, out = as_rows(x), _like(x)
-        written = abi.matrix(as_rows(out))
-        library.call("nt_rms_norm", abi.matrix(rows), weight.data_ptr(), eps, written)
+        x, out = x.contiguous(), _like(x)
+        library.call("nt_rms_norm", abi.flat(x), weight.data_ptr(), eps, abi.flat(out))
         ctx.library, ctx.eps = library, eps
-        ctx.save_for_backward(rows, weight)
+        ctx.save_for_backward(x, weight)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        rows, weight = ctx.saved_tensors
-        grad_rows, out = as_rows(grad), buffers.empty(grad.shape, rows.dtype)
-        operands = (abi.matrix(grad_rows), abi.matrix(rows), weight.data_ptr(), ctx.eps)
-        ctx.library.call("nt_rms_norm_backward", *operands, abi.matrix(as_rows(out)))
+        x, weight = ctx.saved_tensors
+        grad, out = grad.contiguous(), _like(x)
+        operands = (abi.flat(grad), abi.flat(x), weight.data_ptr(), ctx.eps)
+        ctx.library.call("nt_rms_norm_backward", *operands, abi.flat(out))
         return None, out, None, None
 
 
@@ -122,8 +121,8 @@ class Gate(torch.autograd.Function):
     def forward(
         ctx: Any, library: abi.Library, activation: int, gate: torch.Tensor, up: torch.Tensor
     ) -> torch.Tensor:
-        inputs, out = (as_rows(gate), as_rows(up)), _like(gate)
-        library.call("nt_gate", activation, *map(abi.matrix, (*inputs, as_rows(out))))
+        inputs, out = (gate.contiguous(), up.contiguous()), _like(gate)
+        library.call("nt_gate", activation, *map(abi.flat, (*inputs, out)))
         ctx.library, ctx.activation = library, activation
         ctx.save_for_backward(*inputs)
         return out
@@ -131,7 +130,6 @@ class Gate(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        inputs = (as_rows(grad), *ctx.saved_tensors)
-        grads = [_like(part) for part in inputs[1:]]
-        ctx.library.call("nt_gate_backward", ctx.activation, *map(abi.matrix, (*inputs, *grads)))
-        return None, None, *(part.view(grad.shape) for part in grads)
+        inputs, grads = (grad.contiguous(), *ctx.saved_tensors), (_like(grad), _like(grad))
+        ctx.library.call("nt_gate_backward", ctx.activation, *map(abi.flat, (*inputs, *grads)))
+        return None, None, *grads

@@ -1,40 +1,37 @@
-"""A frozen weight and a low-rank update as one differentiable product."""
+"""Frozen weights and their low-rank updates, as differentiable products."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.autograd.function import once_differentiable
 
+from nibbletune.kernels.cpu import CpuKernels
 from nibbletune.kernels.dispatch import backend_for
-from nibbletune.kernels.operands import Packed, Term
+from nibbletune.kernels.operands import Packed, Projection, Term
 from nibbletune.kernels.recompute import Recipe, recipe_of
 from nibbletune.kernels.reference import widened
 
 
-class LowRank(NamedTuple):
-    """The update scale * up @ down."""
-
-    down: torch.Tensor
-    up: torch.Tensor
-    scale: float
-    dropped_input: torch.Tensor | None = None
-
-
-def linear(
+def project(
     x: torch.Tensor,
-    weight: torch.Tensor | Packed | None,
-    bias: torch.Tensor | None = None,
-    update: LowRank | None = None,
-) -> torch.Tensor:
-    """x @ (weight + update).T + bias. `weight` is [out, in] and gets no gradient."""
-    down, up, scale, dropped = update or (None, None, 1.0, None)
+    projections: Sequence[Projection],
+    scale: float = 1.0,
+    dropped: torch.Tensor | None = None,
+) -> Sequence[torch.Tensor]:
+    """Each projection's output. The updates read `dropped` in place of `x`, if it is given."""
     kind = x.device.type
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         with torch.autocast(kind, enabled=False):
-            return linear(x.to(torch.get_autocast_dtype(kind)), weight, bias, update)
-    if dropped is None:
-        return _Linear.apply(x, None, bias, down, up, scale, weight, recipe_of(x))
-    return _Linear.apply(x, dropped.to(x.dtype), bias, down, up, scale, weight, None)
+            return project(x.to(torch.get_autocast_dtype(kind)), projections, scale, dropped)
+    recipe, dropped = (recipe_of(x), None) if dropped is None else (None, dropped.to(x.dtype))
+    backend = backend_for(x)
+    if dropped is None and isinstance(backend, CpuKernels) and backend.can_project(x, projections):
+        return backend.project(x, projections, scale, recipe)
+    return [
+        _Linear.apply(x, dropped, bias, down, up, scale, weight, recipe)
+        for weight, bias, down, up in projections
+    ]
 
 
 def _rows(tensor: torch.Tensor) -> torch.Tensor:
@@ -47,6 +44,8 @@ def _batched(rows: torch.Tensor, batch: torch.Size) -> torch.Tensor:
 
 
 class _Linear(torch.autograd.Function):
+    """One projection, from any backend's matmul."""
+
     @staticmethod
     def forward(
         ctx: Any,

@@ -71,6 +71,15 @@ class Term(NamedTuple):
     transposed: bool = False
 
 
+class Projection(NamedTuple):
+    """x @ (weight + scale * up @ down).T + bias. `weight` is [out, in] and gets no gradient."""
+
+    weight: torch.Tensor | Packed | None
+    bias: torch.Tensor | None = None
+    down: torch.Tensor | None = None
+    up: torch.Tensor | None = None
+
+
 @dataclass(frozen=True)
 class AttentionPattern:
     """Causal attention within each of the examples that lie end to end in a row."""

@@ -61,7 +61,7 @@ class PackedLinear(nn.Module):
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return kernels.linear(x, self.packed, self.bias)
+        return kernels.project(x, [kernels.Projection(self.packed, self.bias)])[0]
 
     def extra_repr(self) -> str:
         return (
@@ -87,6 +87,15 @@ def is_linear(layer: nn.Module) -> bool:
 def is_plain_linear(layer: nn.Module) -> bool:
     """A float layer known to do nothing but x @ weight.T + bias. A subclass may do more."""
     return type(layer) in (nn.Linear, _conv1d_class())
+
+
+def is_frozen_product(layer: nn.Module) -> bool:
+    """Whether a kernel may stand in for the layer, and so skip its hooks and weight's gradient."""
+    if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
+        return False
+    if is_plain_linear(layer):
+        return not layer.get_parameter("weight").requires_grad
+    return type(layer) is PackedLinear
 
 
 def weight_of(layer: nn.Module) -> torch.Tensor | PackedTensor:

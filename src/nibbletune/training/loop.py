@@ -1,8 +1,10 @@
 """The optimizer loop."""
 
+import gc
 import math
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -65,7 +67,7 @@ def run_steps(
     total_tokens = sum(len(example) for step in steps for example in step)
     first_start, tokens_done = time.perf_counter(), 0
 
-    with progress_bar("train", total_tokens) as bar:
+    with _lasting_objects_frozen(), progress_bar("train", total_tokens) as bar:
         for index, examples in enumerate(steps):
             start = time.perf_counter()
             loss = accumulate_gradients(loss_of, examples)
@@ -88,6 +90,16 @@ def run_steps(
             )
             targets = sum(example.targets for example in examples)
             yield StepMetrics(index + 1, loss, lr, norm, tokens, targets, now - start)
+
+
+@contextmanager
+def _lasting_objects_frozen() -> Iterator[None]:
+    """Each pass sets off the garbage collector, which would scan all of torch and transformers."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _require_finite(value: float, index: int) -> None:

@@ -1,0 +1,53 @@
+"""Layers that a model calls one after another on the same input, run as one operation."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from nibbletune import kernels
+from nibbletune.adapters.lora import LoraLayer
+from nibbletune.quant.layers import bias_of, is_frozen_product, weight_of
+
+
+class Siblings:
+    """The first layer to be called computes every output; the others collect theirs.
+
+    It holds the layers' tensors as they are now, so it lasts for one job.
+    """
+
+    def __init__(self, projections: list[kernels.Projection], scale: float) -> None:
+        self._projections, self._scale = projections, scale
+        self._input: torch.Tensor | None = None
+        self._version = 0
+        self._outputs: dict[int, torch.Tensor] = {}
+
+    @classmethod
+    def of(cls, layers: Sequence[nn.Module]) -> "Siblings | None":
+        """None unless all are plain projections, with one scale and no dropout."""
+        projections, scales = [], set()
+        for layer in layers:
+            if isinstance(layer, LoraLayer):
+                if layer.dropout or not is_frozen_product(layer.base_layer):
+                    return None
+                projections.append(layer.projection())
+                scales.add(layer.scale)
+            elif is_frozen_product(layer):
+                projections.append(kernels.Projection(weight_of(layer), bias_of(layer)))
+            else:
+                return None
+        widths = {
+            projection.weight.shape[1]
+            for projection in projections
+            if projection.weight is not None
+        }
+        return cls(projections, max(scales, default=1)) if len(scales) <= len(widths) == 1 else None
+
+    def forward(self, index: int, x: torch.Tensor) -> torch.Tensor:
+        if x is not self._input or x._version != self._version or index not in self._outputs:
+            self._outputs = dict(enumerate(kernels.project(x, self._projections, self._scale)))
+            self._input, self._version = x, x._version
+        output = self._outputs.pop(index)
+        if not self._outputs:
+            self._input = None
+        return output

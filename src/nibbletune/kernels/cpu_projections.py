@@ -1,0 +1,97 @@
+"""Projections of one input in C++, with one call each way.
+
+Every kernel leaves the caches cold for Python and torch, where even a view then takes tens of
+microseconds. So nothing here reshapes, splits or copies a tensor that it can pass as it is.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from nibbletune.kernels import abi, buffers
+from nibbletune.kernels.operands import Packed, Projection
+from nibbletune.kernels.recompute import Recipe
+
+
+def fits(x: torch.Tensor, projection: Projection) -> bool:
+    weight, bias, down, up = projection
+    if weight is None or weight.shape[1:] != x.shape[-1:]:
+        return False
+    if not (isinstance(weight, Packed) or weight.is_contiguous()):
+        return False
+    if bias is not None and bias.shape != weight.shape[:1]:
+        return False
+    if down is None or up is None:
+        return down is up
+    shapes = (down.shape[1:], up.shape) == (x.shape[-1:], (weight.shape[0], down.shape[0]))
+    return shapes and all(part.is_contiguous() for part in (down, up))
+
+
+def _struct(weight: torch.Tensor | Packed, down: Any, up: Any, out: torch.Tensor) -> abi.Projection:
+    stored = (
+        abi.packed_matrix(weight, *weight.shape) if isinstance(weight, Packed) else abi.flat(weight)
+    )
+    struct = abi.Projection(stored, abi.flat(out))
+    if down is not None:
+        struct.down, struct.up = abi.flat(down), abi.flat(up)
+    return struct
+
+
+class Project(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        library: abi.Library,
+        weights: Sequence[torch.Tensor | Packed],
+        scale: float,
+        recipe: Recipe | None,
+        x: torch.Tensor,
+        *others: Any,  # each projection's bias, down and up
+    ) -> tuple[torch.Tensor, ...]:
+        x, downs, ups = x.contiguous(), others[1::3], others[2::3]
+        biases = [None if bias is None else bias.float().contiguous() for bias in others[::3]]
+        batch, ranks = x.shape[:-1], sum(down.shape[0] for down in downs if down is not None)
+        outs = tuple(buffers.empty((*batch, weight.shape[0]), x.dtype) for weight in weights)
+        each = (abi.Projection * len(outs))(*map(_struct, weights, downs, ups, outs))
+        for struct, bias in zip(each, biases, strict=True):
+            struct.bias = None if bias is None else bias.data_ptr()
+        group = abi.Projections(each, len(outs), scale, abi.flat(x))
+        narrow = buffers.empty((*batch, ranks), torch.float32) if ranks else None
+        if narrow is not None:
+            group.narrow = abi.flat(narrow)
+        library.call("nt_project", group)
+        ctx.library, ctx.weights, ctx.scale = library, weights, scale
+        ctx.shape, ctx.recipe = x.shape, recipe if ranks else None
+        ctx.save_for_backward(x if ranks and not recipe else None, narrow, *downs, *ups)
+        return outs
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, narrow, *factors = ctx.saved_tensors
+        grads, count = tuple(grad.contiguous() for grad in grads), len(grads)
+        downs, ups = factors[:count], factors[count:]
+        each = (abi.Projection * count)(*map(_struct, ctx.weights, downs, ups, grads))
+        group = abi.Projections(each, count, ctx.scale)
+        if narrow is not None:
+            if x is None:
+                x = ctx.recipe.value.contiguous()
+                del ctx.recipe  # this node lives until the whole pass ends
+            group.x, group.narrow = abi.flat(x), abi.flat(narrow)
+
+        results: list[torch.Tensor | None] = []
+        wants_x, *wanted = ctx.needs_input_grad[4:]
+        for struct, grad, down, up, wants_bias in zip(
+            each, grads, downs, ups, wanted[::3], strict=True
+        ):
+            grad_bias = abi.as_rows(grad).sum(0, dtype=torch.float32) if wants_bias else None
+            grad_down = grad_up = None
+            if down is not None:
+                grad_down, grad_up = torch.empty_like(down), torch.empty_like(up)
+                struct.grad_down, struct.grad_up = abi.flat(grad_down), abi.flat(grad_up)
+            results += (grad_bias, grad_down, grad_up)
+        grad_x = buffers.empty(ctx.shape, grads[0].dtype) if wants_x else None
+        ctx.library.call("nt_project_backward", group, None if grad_x is None else abi.flat(grad_x))
+        return None, None, None, None, grad_x, *results
