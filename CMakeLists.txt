@@ -36,7 +36,7 @@ function(add_kernels name)
     return()
   endif()
   add_native_library(${name} csrc/attention.cpp csrc/matmul.cpp csrc/pointwise.cpp
-    csrc/projections.cpp csrc/quantize.cpp csrc/threads.cpp)
+    csrc/projections.cpp csrc/quantize.cpp csrc/softmax.cpp csrc/threads.cpp)
   target_compile_definitions(${name} PRIVATE ${ARG_DEFINES})
   target_compile_options(${name} PRIVATE ${ARG_FLAGS})
   target_link_libraries(${name} PRIVATE Threads::Threads)

@@ -67,6 +67,14 @@ struct Attention {
   float softcap;  // 0: none
 };
 
+// One value per token in each array. RunningSoftmax in kernels/operands.py says what they are.
+struct Softmax {
+  const Index* targets;
+  float *peak, *decay, *other_mass, *target_logit;
+  float scale;
+  float softcap;  // 0: none
+};
+
 using ForkJoin = void (*)(void (*work)(void*), void* argument, unsigned threads, unsigned flags);
 
 }  // namespace nt
@@ -96,6 +104,9 @@ NT_EXPORT int nt_attention(int threads, const nt::Attention* problem);
 NT_EXPORT int nt_attention_backward(int threads, const nt::Attention* problem,
                                     const nt::Heads* grad_out, const nt::Heads* grad_query,
                                     const nt::Heads* grad_key, const nt::Heads* grad_value);
+
+NT_EXPORT int nt_absorb_logits(int threads, const nt::Matrix* logits, nt::Index first_word,
+                               const nt::Softmax* softmax, const nt::Matrix* weights);
 
 NT_EXPORT int nt_rms_norm(int threads, const nt::Matrix* x, const float* weight, float eps,
                           const nt::Matrix* out);

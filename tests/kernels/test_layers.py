@@ -139,6 +139,15 @@ def test_cross_entropy(dispatched, tokens, words, scale, softcap, dtype):
     )
 
 
+def test_cross_entropy_does_not_hide_a_nan(dispatched):
+    weight = torch.randn(40, 8)
+    weight[17] = torch.nan
+    losses = linear_cross_entropy(
+        torch.randn(3, 8), weight, None, torch.arange(3), LogitTransform()
+    )
+    assert losses.isnan().all()
+
+
 def test_cross_entropy_keeps_the_small_gradient_of_a_confident_answer(dispatched):
     weight, targets = torch.eye(8), torch.arange(8)
     hidden = (torch.eye(8) * 16).requires_grad_()

@@ -64,9 +64,7 @@ def test_mismatched_shapes_are_refused(dispatched, shapes):
     weight = nt.quantize(torch.randn(8, 64))
     projection = Projection(weight, None, torch.randn(rank, down_width), torch.randn(up_rows, 2))
     with pytest.raises(RuntimeError):
-        project(
-            torch.randn(4, width), [projection]
-        )
+        project(torch.randn(4, width), [projection])
 
 
 def test_backward_keeps_no_float_copy_of_the_weight(dispatched):

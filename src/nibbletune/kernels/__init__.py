@@ -1,9 +1,15 @@
 """The maths: a PyTorch reference for every operation, and faster backends tested against it."""
 
-from nibbletune.kernels.cross_entropy import LogitTransform, linear_cross_entropy
+from nibbletune.kernels.cross_entropy import linear_cross_entropy
 from nibbletune.kernels.dispatch import backend_for, cpu_multiplies_bfloat16
 from nibbletune.kernels.linear import project
-from nibbletune.kernels.operands import Activation, AttentionPattern, Packed, Projection
+from nibbletune.kernels.operands import (
+    Activation,
+    AttentionPattern,
+    LogitTransform,
+    Packed,
+    Projection,
+)
 from nibbletune.kernels.recompute import recomputable
 
 __all__ = [

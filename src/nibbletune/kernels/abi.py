@@ -12,6 +12,7 @@ from nibbletune.kernels.operands import Packed
 
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}
+SOFTMAX_ARRAYS = ("targets", "peak", "decay", "other_mass", "target_logit")
 _NIBBLES, _INT8 = 3, 4
 
 
@@ -84,6 +85,10 @@ class Attention(ctypes.Structure):
     )
 
 
+class Softmax(ctypes.Structure):
+    _fields_ = _fields(**dict.fromkeys(SOFTMAX_ARRAYS, c_void_p), scale=c_float, softcap=c_float)
+
+
 _MATRIX, _HEADS = POINTER(Matrix), POINTER(Heads)
 _ARGUMENTS: dict[str, list[Any]] = {  # after the thread count
     "nt_quantize_nibbles": [_MATRIX, c_int32, c_void_p, c_void_p, c_void_p, c_void_p],
@@ -94,6 +99,7 @@ _ARGUMENTS: dict[str, list[Any]] = {  # after the thread count
     "nt_project_backward": [POINTER(Projections), _MATRIX],
     "nt_attention": [POINTER(Attention)],
     "nt_attention_backward": [POINTER(Attention), _HEADS, _HEADS, _HEADS, _HEADS],
+    "nt_absorb_logits": [_MATRIX, c_int64, POINTER(Softmax), _MATRIX],
     "nt_rms_norm": [_MATRIX, c_void_p, c_float, _MATRIX],
     "nt_rms_norm_backward": [_MATRIX, _MATRIX, c_void_p, c_float, _MATRIX],
     "nt_rotary": [_MATRIX, _MATRIX, _MATRIX, c_int32, _MATRIX],

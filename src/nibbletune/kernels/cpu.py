@@ -7,7 +7,14 @@ import torch
 
 from nibbletune.kernels import abi, buffers, codebooks, cpu_autograd, cpu_projections
 from nibbletune.kernels.abi import as_rows, with_contiguous_rows
-from nibbletune.kernels.operands import Activation, AttentionPattern, Packed, Projection, Term
+from nibbletune.kernels.operands import (
+    Activation,
+    AttentionPattern,
+    Packed,
+    Projection,
+    RunningSoftmax,
+    Term,
+)
 from nibbletune.kernels.recompute import Recipe
 from nibbletune.kernels.reference import Reference
 
@@ -124,6 +131,19 @@ class CpuKernels(Reference):
             return super().attention(query, key, value, pattern)
         inputs = map(with_contiguous_rows, (query, key, value))
         return cpu_autograd.Attention.apply(self.library, pattern, *inputs)
+
+    def absorb_logits(
+        self, logits: torch.Tensor, first_word: int, softmax: RunningSoftmax, dtype: torch.dtype
+    ) -> torch.Tensor:
+        fits = softmax.peak.dtype == torch.float32 and len(softmax.targets) == len(logits)
+        if not fits or dtype not in abi.FORMATS or not _native(logits, softmax.peak):
+            return super().absorb_logits(logits, first_word, softmax, dtype)
+        logits, transform = logits.contiguous(), softmax.transform
+        out = logits if dtype == logits.dtype else buffers.empty(logits.shape, dtype)
+        addresses = (getattr(softmax, name).data_ptr() for name in abi.SOFTMAX_ARRAYS)
+        state = abi.Softmax(*addresses, transform.scale, transform.softcap or 0)
+        self.library.call("nt_absorb_logits", abi.flat(logits), first_word, state, abi.flat(out))
+        return out
 
     def rms_norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
         if weight.shape != x.shape[-1:] or not _native(x, weight):

@@ -89,3 +89,44 @@ class AttentionPattern:
     window: int | None = None  # keys that a query sees, its own included
     softcap: float | None = None
     dropout: float = 0.0
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its head's output."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def __call__(self, logits: torch.Tensor) -> torch.Tensor:
+        if self.scale != 1:
+            logits = logits * self.scale
+        return (logits / self.softcap).tanh() * self.softcap if self.softcap else logits
+
+    def slope(self, transformed: torch.Tensor) -> torch.Tensor | float:
+        if self.softcap:
+            return (1 - (transformed / self.softcap).square()) * self.scale
+        return self.scale
+
+
+@dataclass(frozen=True)
+class RunningSoftmax:
+    """What the words so far add up to. Each tensor is [tokens, 1], and is updated in place.
+
+    Keeping the target apart avoids cancellation when the model is nearly sure of it.
+    """
+
+    transform: LogitTransform
+    targets: torch.Tensor
+    peak: torch.Tensor  # the largest logit
+    decay: torch.Tensor  # exp(the peak before the latest slice - peak)
+    other_mass: torch.Tensor  # the sum of exp(logit - peak), without the target's
+    target_logit: torch.Tensor
+
+    @classmethod
+    def start(
+        cls, targets: torch.Tensor, transform: LogitTransform, dtype: torch.dtype
+    ) -> "RunningSoftmax":
+        column = targets.long().contiguous()[:, None]
+        values = (-torch.inf, 0, 0, torch.nan)
+        return cls(transform, column, *(torch.full_like(column, v, dtype=dtype) for v in values))

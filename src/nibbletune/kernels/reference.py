@@ -11,6 +11,7 @@ from nibbletune.kernels.operands import (
     Activation,
     AttentionPattern,
     Packed,
+    RunningSoftmax,
     Term,
 )
 
@@ -121,6 +122,27 @@ class Reference:
         )
         outputs = [_attend(q, k, v, pattern) for q, k, v in zip(*parts, strict=True)]
         return torch.cat([output[0].transpose(0, 1) for output in outputs])
+
+    def absorb_logits(
+        self, logits: torch.Tensor, first_word: int, softmax: RunningSoftmax, dtype: torch.dtype
+    ) -> torch.Tensor:
+        """Takes a slice of the head's output into `softmax`, and may overwrite it.
+
+        Returns the derivative of `other_mass` by each of the slice's values.
+        """
+        logits, columns = softmax.transform(logits), softmax.targets - first_word
+        nearest = columns.clamp(0, logits.shape[1] - 1)
+        elsewhere = nearest != columns
+        softmax.target_logit.copy_(softmax.target_logit.where(elsewhere, logits.gather(1, nearest)))
+        slope = softmax.transform.slope(logits)
+
+        peak = torch.maximum(softmax.peak, logits.amax(1, keepdim=True))
+        softmax.decay.copy_((softmax.peak - peak).exp())
+        softmax.peak.copy_(peak)
+        mass = logits.sub_(peak).exp_()
+        mass.scatter_(1, nearest, mass.gather(1, nearest) * elsewhere)
+        softmax.other_mass.mul_(softmax.decay).add_(mass.sum(1, keepdim=True))
+        return mass.mul_(slope).to(dtype)
 
     def rms_norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
         """`weight` is frozen."""
