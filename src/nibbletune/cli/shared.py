@@ -1,6 +1,7 @@
 """Options that several commands take, and printing a result."""
 
 import json
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -28,4 +29,5 @@ Column = Annotated[str | None, Option(help="The column's name, if it is another.
 
 
 def report(result: Any, summary: str, *, as_json: bool) -> None:
-    print(json.dumps(asdict(result)) if as_json else summary)
+    text, encoding = json.dumps(asdict(result)) if as_json else summary, sys.stdout.encoding
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
