@@ -35,8 +35,8 @@ function(add_kernels name)
   if(NOT CAN_BUILD_${name})
     return()
   endif()
-  add_native_library(${name} csrc/attention.cpp csrc/matmul.cpp csrc/pointwise.cpp
-    csrc/projections.cpp csrc/quantize.cpp csrc/softmax.cpp csrc/threads.cpp)
+  add_native_library(${name} csrc/attention.cpp csrc/blocks.cpp csrc/matmul.cpp csrc/pointwise.cpp
+    csrc/projections.cpp csrc/quantize.cpp csrc/series.cpp csrc/softmax.cpp csrc/threads.cpp)
   target_compile_definitions(${name} PRIVATE ${ARG_DEFINES})
   target_compile_options(${name} PRIVATE ${ARG_FLAGS})
   target_link_libraries(${name} PRIVATE Threads::Threads)

@@ -75,6 +75,13 @@ struct Softmax {
   float softcap;  // 0: none
 };
 
+// A block-diagonal matrix. With `halves`, block i acts on the half-blocks halves[2i], halves[2i + 1].
+struct Blocks {
+  float* values;  // [count, size, size]
+  Index count, size;
+  const Index* halves;
+};
+
 using ForkJoin = void (*)(void (*work)(void*), void* argument, unsigned threads, unsigned flags);
 
 }  // namespace nt
@@ -107,6 +114,26 @@ NT_EXPORT int nt_attention_backward(int threads, const nt::Attention* problem,
 
 NT_EXPORT int nt_absorb_logits(int threads, const nt::Matrix* logits, nt::Index first_word,
                                const nt::Softmax* softmax, const nt::Matrix* weights);
+
+NT_EXPORT int nt_block_product(int threads, const nt::Blocks* blocks, const nt::Matrix* x,
+                               const nt::Matrix* out);
+// Either gradient may be null.
+NT_EXPORT int nt_block_product_backward(int threads, const nt::Blocks* blocks,
+                                        const nt::Matrix* grad, const nt::Matrix* x,
+                                        const nt::Matrix* grad_x, float* grad_blocks);
+
+// `triangles` is float32, one strict upper triangle a row. `degree` is 2 or more.
+NT_EXPORT int nt_skew_series(int threads, const nt::Matrix* triangles, int32_t degree,
+                             const nt::Blocks* out);
+NT_EXPORT int nt_skew_series_backward(int threads, const nt::Matrix* triangles, int32_t degree,
+                                      const nt::Blocks* grad, float* grad_triangles);
+
+NT_EXPORT int nt_scale_columns(int threads, const nt::Matrix* x, const float* gain,
+                               const nt::Matrix* out);
+// Row i of `grad_gains`, which is float32, gets the sum over the i-th share of the rows.
+NT_EXPORT int nt_scale_columns_backward(int threads, const nt::Matrix* grad, const nt::Matrix* x,
+                                        const float* gain, const nt::Matrix* grad_x,
+                                        const nt::Matrix* grad_gains);
 
 NT_EXPORT int nt_rms_norm(int threads, const nt::Matrix* x, const float* weight, float eps,
                           const nt::Matrix* out);

@@ -1,4 +1,4 @@
-// RMSNorm, rotary embedding and the gated activation, each in one pass over memory.
+// RMSNorm, rotary embedding, the gated activation and column gains, each in one pass over memory.
 // All the matrices of a call share one format.
 #include <cmath>
 
@@ -128,5 +128,34 @@ int nt_gate_backward(int threads, Activation activation, const Matrix* grad, con
       store(gate_grads + i, g * load(ups + i, rest) * function.derivative(x, open), rest);
       store(up_grads + i, g * x * open, rest);
     }
+  });
+}
+
+int nt_scale_columns(int threads, const Matrix* x, const float* gain, const Matrix* out) {
+  return for_each_row(threads, *x, [&](auto row_of) {
+    for (Index i = 0, rest = x->cols; rest > 0; i += kLanes, rest -= kLanes) {
+      store(row_of(out) + i, load(row_of(x) + i, rest) * load(gain + i, rest), rest);
+    }
+  });
+}
+
+int nt_scale_columns_backward(int threads, const Matrix* grad, const Matrix* x, const float* gain,
+                              const Matrix* grad_x, const Matrix* grad_gains) {
+  const Index shares = grad_gains->rows, cols = x->cols;
+  return parallel_for(threads, shares, [&](Index share) {
+    float* const sums = static_cast<float*>(grad_gains->data) + share * grad_gains->stride;
+    std::fill(sums, sums + cols, 0.0f);
+    with_type(x->format, x->data, [&](auto* data) {
+      for (Index row = x->rows * share / shares; row < x->rows * (share + 1) / shares; ++row) {
+        const auto* values = data + row * x->stride;
+        const auto* grads = static_cast<decltype(data)>(grad->data) + row * grad->stride;
+        auto* out = static_cast<decltype(data)>(grad_x->data) + row * grad_x->stride;
+        for (Index i = 0, rest = cols; rest > 0; i += kLanes, rest -= kLanes) {
+          const Vec g = load(grads + i, rest);
+          store(sums + i, fma(g, load(values + i, rest), load(sums + i, rest)), rest);
+          store(out + i, g * load(gain + i, rest), rest);
+        }
+      }
+    });
   });
 }

@@ -84,6 +84,45 @@ def save_model(folder, kind="llama", *, dtype=torch.float32, template=CHAT_TEMPL
     return folder
 
 
+def save_backbone(folder, kind):
+    """With no head of any kind."""
+    torch.manual_seed(0)
+    settings = _GATED | {"hidden_dim": 88, "initializer_range": 0.1}
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
+    build_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def perturb(model):
+    """Stands in for training."""
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.add_(torch.randn_like(weight), alpha=0.05)
+    return model
+
+
+class EveryLayer(torch.nn.Module):
+    """One layer of each kind that can be adapted."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding = torch.nn.Embedding(VOCABULARY, 32, padding_idx=5)
+        self.linear = torch.nn.Linear(32, 48)
+        self.conv1d = transformers.pytorch_utils.Conv1D(64, 48)
+        self.conv2d = torch.nn.Conv2d(
+            8, 6, (2, 3), stride=(1, 2), padding=1, padding_mode="reflect"
+        )
+        torch.nn.init.normal_(self.conv1d.weight, std=0.2)
+        torch.nn.init.normal_(self.conv1d.bias)
+
+    def forward(self, tokens):
+        hidden = self.conv1d(self.linear(self.embedding(tokens)).tanh())
+        return self.conv2d(hidden.unflatten(2, (8, 8)).transpose(1, 2))
+
+
 def load(source, **options):
     return nt.load_model(source, **{"device": "cpu", "dtype": "float32"} | options)
 
@@ -107,7 +146,8 @@ def tokens(rows=2, length=11):
 
 @torch.no_grad()
 def logits(model):
-    return model(tokens()).logits.float()
+    output = model(tokens())
+    return getattr(output, "logits", output).float()
 
 
 def error(found, expected):

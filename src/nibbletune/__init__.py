@@ -1,13 +1,16 @@
 """Fine-tune a quantized model on the hardware you have, and get back the model you trained."""
 
 from importlib import import_module
+from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
+from nibbletune.errors import require_torch
+
 if TYPE_CHECKING:
-    from nibbletune.adapters.config import LoraConfig, TaskType
+    from nibbletune.adapters.config import BOFTConfig, LoftQConfig, LoraConfig, OFTConfig, TaskType
     from nibbletune.api.loading import load_model
-    from nibbletune.api.peft_model import PeftModel, get_peft_model
-    from nibbletune.api.quantizing import quantize, quantize_model
+    from nibbletune.api.peft_model import PeftModel, get_peft_model, prepare_model_for_kbit_training
+    from nibbletune.api.quantizing import dequantize_model, quantize, quantize_model
     from nibbletune.errors import NibbletuneError
     from nibbletune.hf.quantizer import QuantConfig
     from nibbletune.quant.model import count_parameters
@@ -15,15 +18,20 @@ if TYPE_CHECKING:
     from nibbletune.training.job import train
 
 __all__ = [
+    "BOFTConfig",
+    "LoftQConfig",
     "LoraConfig",
     "NibbletuneError",
+    "OFTConfig",
     "PeftModel",
     "QuantConfig",
     "TaskType",
     "TrainConfig",
     "count_parameters",
+    "dequantize_model",
     "get_peft_model",
     "load_model",
+    "prepare_model_for_kbit_training",
     "quantize",
     "quantize_model",
     "train",
@@ -31,6 +39,11 @@ __all__ = [
 
 # Imported on first use, so that `nibbletune --help` does not wait for torch.
 _HOMES = {
+    "BOFTConfig": "adapters.config",
+    "LoftQConfig": "adapters.config",
+    "OFTConfig": "adapters.config",
+    "dequantize_model": "api.quantizing",
+    "prepare_model_for_kbit_training": "api.peft_model",
     "LoraConfig": "adapters.config",
     "NibbletuneError": "errors",
     "PeftModel": "api.peft_model",
@@ -49,6 +62,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'nibbletune' has no attribute '{name}'")
+    require_torch(version("torch"))
     return getattr(import_module(f"nibbletune.{_HOMES[name]}"), name)
 
 

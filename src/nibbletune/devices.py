@@ -66,6 +66,11 @@ def tokens_per_pass(dtype: torch.dtype) -> int:
     return 4096 // dtype.itemsize
 
 
+def for_decompositions(device: torch.device) -> torch.device:
+    """Where to run QR, SVD and inverses of tensors on `device`. Not every device has them."""
+    return device if device.type == "cuda" else CPU
+
+
 def peak_memory_mb(device: torch.device) -> float:
     """Peak allocation on a card with its own memory; otherwise this process's peak resident set."""
     if device.type in ("cuda", "xpu"):

@@ -1,13 +1,24 @@
 """The error for mistakes that a user can put right, and the channel for everything else."""
 
 import logging
+import re
 from collections.abc import Iterable
+
+_OLDEST_TORCH = (2, 6)
 
 log = logging.getLogger("nibbletune")
 
 
 class NibbletuneError(ValueError):
     """Bad input or an unsupported request. The message names the cause and, if it can, the fix."""
+
+
+def require_torch(installed: str) -> None:
+    if tuple(map(int, re.findall(r"\d+", installed)[:2])) < _OLDEST_TORCH:
+        floor = ".".join(map(str, _OLDEST_TORCH))
+        raise NibbletuneError(
+            f"nibbletune needs torch {floor} or later, and {installed} is installed."
+        )
 
 
 def some_of(names: Iterable[object], shown: int = 5) -> str:

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import nibbletune as nt
-from nibbletune.adapters.lora import adapted_layers
+from nibbletune.adapters.layer import adapted_layers
 
 
 def one_layer(**settings):
@@ -24,7 +24,9 @@ def test_a_new_adapter_changes_nothing_and_alone_is_trained_in_float32(llama, in
 @pytest.mark.parametrize(("rslora", "scale"), [(False, 6 / 4), (True, 6 / 2)])
 def test_the_update_is_scaled_as_configured(rslora, scale):
     (layer,), x = one_layer(use_rslora=rslora), torch.randn(3, 40)
-    update = x.double() @ (layer.lora_B.weight.double() @ layer.lora_A.weight.double()).T
+    update = (
+        x.double() @ (layer.method.lora_B.weight.double() @ layer.method.lora_A.weight.double()).T
+    )
     assert tiny.error(layer(x) - layer.base_layer(x), scale * update) < 1e-5
 
 
@@ -35,7 +37,7 @@ def test_dropout_reaches_only_the_adapter_and_only_in_training():
     dropped = model.train()(x)
     assert tiny.error(dropped, exact) > 0.1
     assert tiny.error(dropped.mean(0), exact[0]) < 0.02
-    model[0].lora_B.weight.data.zero_()
+    model[0].method.lora_B.weight.data.zero_()
     assert tiny.error(model(x), model[0].base_layer(x)) < 1e-6
 
 
@@ -45,7 +47,7 @@ def test_a_parent_that_reads_the_weight_sees_the_adapter(quantized):
     model, x = tiny.adapt(nt.quantize_model(model) if quantized else model), torch.randn(2, 5, 16)
     trained = model(x)
     trained[0, 0, 0].backward()
-    assert model.self_attn.out_proj.lora_A.weight.grad.any()
+    assert model.self_attn.out_proj.method.lora_A.weight.grad.any()
     with torch.no_grad():
         assert tiny.error(model.eval()(x), trained) < 1e-5
         assert tiny.error(model.merge_and_unload()(x), trained) < 1e-5
@@ -82,8 +84,11 @@ def test_gradient_checkpointing_gives_the_same_gradients(llama):
     ("settings", "message"),
     [
         ({"r": 0}, "positive integer"),
-        ({"lora_dropout": 1}, "lora_dropout"),
-        ({"use_dora": True}, "does not implement use_dora"),
+        ({"lora_dropout": 1}, "lora_dropout must"),
+        ({"bias": "oft_only"}, "bias must be one of"),
+        ({"lora_alpha": "x"}, "must be a number"),
+        ({"loftq_config": nt.LoftQConfig()}, "needs init_lora_weights"),
+        ({"trainable_token_indices": [9999]}, "resize_token_embeddings"),
         ({"init_lora_weights": "pissa"}, "does not implement init_lora_weights"),
         ({"target_modules": "("}, "not a regex"),
         ({"target_modules": ["query"]}, "select no layer.*q_proj"),

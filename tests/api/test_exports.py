@@ -1,24 +1,38 @@
 import subprocess
 import sys
 
+import pytest
+
 import nibbletune as nt
 
 
 def test_exports_are_added_on_purpose_and_never_removed():
     assert [getattr(nt, name).__name__ for name in nt.__all__] == [
+        "BOFTConfig",
+        "LoftQConfig",
         "LoraConfig",
         "NibbletuneError",
+        "OFTConfig",
         "PeftModel",
         "QuantConfig",
         "TaskType",
         "TrainConfig",
         "count_parameters",
+        "dequantize_model",
         "get_peft_model",
         "load_model",
+        "prepare_model_for_kbit_training",
         "quantize",
         "quantize_model",
         "train",
     ]
+
+
+@pytest.mark.parametrize("installed", ["1.13.1", "2.5.1+cpu"])
+def test_an_old_torch_gets_a_message_that_names_the_floor(monkeypatch, installed):
+    monkeypatch.setattr(nt, "version", lambda package: installed)
+    with pytest.raises(ValueError, match=r"torch 2\.6 or later"):
+        _ = nt.load_model
 
 
 def run_without(modules, code):

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import nibbletune as nt
-from nibbletune.adapters.lora import adapted_layers
+from nibbletune.adapters.layer import adapted_layers
 
 
 @pytest.mark.parametrize(
@@ -23,6 +23,14 @@ def test_a_saved_adapter_comes_back_on_the_same_packed_base(llama, tmp_path, qua
     assert torch.equal(tiny.logits(attached), tiny.logits(model))
     assert isinstance(attached, nt.PeftModel)
     assert attached.get_nb_trainable_parameters()[0] == 0
+
+
+@pytest.mark.parametrize("load", [tiny.load, tiny.load_stock])
+def test_changes_to_the_bases_config_come_back(llama, tmp_path, load):
+    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}
+    model = tiny.adapt(load(llama, rope_parameters=rope, rms_norm_eps=0.1))
+    model.save_pretrained(tmp_path)
+    assert torch.equal(tiny.logits(tiny.load(tmp_path)), tiny.logits(model))
 
 
 def test_a_run_finds_its_base_after_both_have_moved(llama, tmp_path):

@@ -94,6 +94,48 @@ def test_merge_onto_the_original_uses_the_float_base(result, run, tmp_path):
     assert tiny.error(merged, tiny.logits(tiny.load(run))) > 1e-2
 
 
+def test_so_it_does_for_a_run_on_a_packed_checkpoint(call, llama, data, tmp_path):
+    packed, run, other = (
+        tmp_path / "packed",
+        tmp_path / "run",
+        tiny.save_model(tmp_path / "other", seed=1),
+    )
+    call("quantize", llama, "--out", packed)
+    call("train", "--model", packed, "--data", data, "--out", run)
+    merge = ("merge", run, "--out", tmp_path / "merged", "--onto", "original")
+    assert "--base" in call(*merge)[2]
+    assert "does not hold the weights" in call(*merge, "--base", other)[2]
+    assert call(*merge, "--base", llama)[0] == 0
+    assert "is an input" in call("merge", run, "--base", llama, "--out", packed, "--overwrite")[2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("bert", "float32"), ("distilbert", "bf16"), ("llama", "float32")]
+)
+def test_a_classifier_is_trained_scored_and_merged(result, tmp_path, kind, dtype):
+    base, run, merged = (
+        tiny.save_backbone(tmp_path / "base", kind),
+        tmp_path / "run",
+        tmp_path / "merged",
+    )
+    words = {"cat": "aaa", "Dog": "zz", "emu": "mmmm"}
+    rows = [{"Body": word * n, "kind": label} for label, word in words.items() for n in range(1, 5)]
+    columns = ("--text-column", "body", "--label-column", "kind")
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", [*rows, {"body": "zz", "kind": "dog "}])
+    options = ("--task", "classify", "--max-steps", 40, "--lr", 0.01, "--dtype", dtype)
+    result("train", "--model", base, "--data", data, "--out", run, *columns, *options)
+    result("merge", run, "--out", merged)
+    stock = transformers.pipeline("text-classification", str(merged), device="cpu")
+    assert [stock(word * 2)[0]["label"] for word in words.values()] == list(words)
+
+    # Two cats are called emus, so the F1 scores are 2/3, 1 and 4/5.
+    rows[0]["kind"] = rows[1]["kind"] = "emu"
+    for model in (run, merged):
+        figures = result("eval", model, "--data", tiny.write_jsonl(data, rows), *columns)
+        assert figures["accuracy"] == pytest.approx(10 / 12)
+        assert figures["macro_f1"] == pytest.approx((2 / 3 + 1 + 4 / 5) / 3)
+
+
 def test_merge_writes_the_dtype_asked_for_and_reports_its_error(result, run, tmp_path):
     assert 1e-4 < result("merge", run, "--out", tmp_path, "--dtype", "bf16")["max_error"] < 4e-3
     assert tiny.load_stock(tmp_path, dtype="auto").dtype == torch.bfloat16
@@ -142,6 +184,9 @@ def test_quantize_and_inspect(result, call, llama, run, tmp_path):
         ("train --model {llama} --data {data} --out {out} --quant nf5", "--quant: "),
         ("train --model {llama} --data {data} --out {out} --targets nope", "q_proj"),
         ("train --model {llama} --data {data} --out {out} --batch-size 2 --batch-tokens 9", "both"),
+        ("train --model {llama} --data {data} --out {out} --task classify", "'label' is missing"),
+        ("train --model {llama} --data {data} --out {out} --method boft", "BOFT cannot cut"),
+        ("train --model {llama} --data {data} --out {out} --rank 100000000000000", "Out of memory"),
         ("eval {llama} --data {data} --device abacus", "Unknown device"),
         ("eval {llama} --data {data} --dtype int3", "Unknown dtype"),
         ("generate {llama} --prompt " + "x" * 300, "the model takes 256"),

@@ -19,6 +19,7 @@ CONVERSATION = {
             ("user", "two"),
             ("assistant", "two é"),
             ("user", "unanswered"),
+            ("assistant", ""),
         ]
     ]
 }
@@ -79,6 +80,13 @@ def test_generation_starts_from_the_prompt_that_training_saw(load, template):
     tokenizer = tiny.build_tokenizer(template, adds_bos=True)
     (example,) = load([EXCHANGE], tokenizer).examples
     assert encode_prompt("Hi", tokenizer) == example.tokens[~example.supervised].tolist()
+
+
+def test_so_it_does_when_a_token_would_span_the_join(load):
+    tokenizer = tiny.build_tokenizer(None)
+    tokenizer.add_tokens([" Yo"])
+    (example,) = load([{"prompt": "Hi ", "completion": "Yo"}], tokenizer).examples
+    assert shown(example, tokenizer) == "Hi [Yo</s>]"
 
 
 def test_a_text_file_is_cut_into_windows(tmp_path):

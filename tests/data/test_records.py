@@ -53,6 +53,8 @@ def test_columns_can_be_named(tmp_path):
         ('{"prompt": "a", "completion": null}', "must be text, not null"),
         ('{"text": "a", "Text": "b"}', "differ only in case"),
         ('{"text": "\\ud800"}', "half of an escaped"),
+        ('{"system": "a", "prompt": "b", "completion": "c"}', "'system' column"),
+        ('{"messages": [{"role": "assistant", "content": "a", "weight": 0}]}', "'weight'"),
         ('{"messages": "hi"}', "must be a list"),
         ('{"messages": [{"role": "robot", "content": "a"}]}', "role 'robot'"),
         ('{"messages": [{"role": "assistant", "tool_calls": [{}]}]}', "function calls"),

@@ -16,6 +16,8 @@ CONFIGS = {
     "nf4": nt.QuantConfig(),
     "fp4": nt.QuantConfig("fp4", 128, double_quant=False, storage_dtype=torch.bfloat16),
     "int8": nt.QuantConfig("int8"),
+    "nf3": nt.QuantConfig("nf3", 32),
+    "nf2": nt.QuantConfig("nf2", double_quant=False),
     "skips": nt.QuantConfig(skip_modules=["lm_head", "mlp.down_proj", "mlp.c_proj"]),
 }
 
@@ -71,6 +73,41 @@ def test_weights_stored_without_the_models_prefix_are_not_cast_first(gpt2, tmp_p
 
     model = tiny.load(edit_weights(gpt2, tmp_path, drop_prefix), quant="nf4", dtype="bfloat16")
     assert packed_hash(model) == packed_hash(tiny.load(gpt2, quant="nf4"))
+
+
+def test_what_bitsandbytes_cannot_load_is_marked_as_our_own_layout(gpt2, tmp_path):
+    config = nt.QuantConfig(layer_types=["linear", "embedding"])
+    model = tiny.load(gpt2, quant=config)
+    assert {"transformer.wpe", "transformer.wte"} & packed_layers(model).keys() == {
+        "transformer.wpe"
+    }
+    model.save_pretrained(tmp_path)
+    assert torch.equal(tiny.logits(tiny.load(tmp_path)), tiny.logits(model))
+    stored = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    assert (stored["quant_method"], stored["format_version"]) == ("nibbletune", 1)
+    tiny.edit_json(tmp_path / "config.json", quantization_config=stored | {"format_version": 2})
+    with pytest.raises(nt.NibbletuneError, match="Upgrade"):
+        tiny.load(tmp_path)
+
+
+def test_a_skip_list_leaves_a_tied_head_in_float_and_reports_a_typo(gpt2, caplog):
+    config = nt.QuantConfig(skip_modules=["c_proj", "c_prj"])
+    models = tiny.load(gpt2, quant=config), nt.quantize_model(tiny.load(gpt2), config)
+    assert packed_hash(models[0]) == packed_hash(models[1])
+    assert models[1].lm_head.weight is models[1].transformer.wte.weight
+    assert caplog.text.count("no layer is named c_prj") == 2
+
+
+def test_weights_are_read_instead_of_mapped(llama, monkeypatch):
+    backends, safe_open = [], transformers.modeling_utils.safe_open
+
+    def watch(*arguments, **options):
+        backends.append(options.get("backend"))
+        return safe_open(*arguments, **options)
+
+    monkeypatch.setattr(transformers.modeling_utils, "safe_open", watch)
+    tiny.load(llama, quant="nf4")
+    assert set(backends) == {"pread"}
 
 
 def test_a_sharded_checkpoint_loads(llama, tmp_path):

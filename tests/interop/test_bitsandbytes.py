@@ -55,6 +55,21 @@ def test_their_checkpoint_loads_here(tmp_path, base, settings):
 
 
 @every_checkpoint
+def test_their_live_layers_are_taken_over_by_an_adapter(tmp_path, base, settings):
+    config = BitsAndBytesConfig(**SETTINGS[settings])
+    model = tiny.load_stock(base, quantization_config=config, device_map="cpu")
+    expected = tiny.adapt(tiny.load(base, quant=config))
+    assert torch.equal(tiny.logits(tiny.adapt(model)), tiny.logits(expected))
+    assert model.num_parameters() == expected.num_parameters()
+    model.save_pretrained(tmp_path / "run")
+    assert torch.equal(tiny.logits(tiny.load(tmp_path / "run")), tiny.logits(expected))
+    model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    assert (
+        tiny.error(tiny.logits(tiny.load_stock(tmp_path / "merged")), tiny.logits(expected)) < 1e-5
+    )
+
+
+@every_checkpoint
 def test_our_checkpoint_loads_there(tmp_path, base, settings):
     ours = tiny.load(base, quant=BitsAndBytesConfig(**SETTINGS[settings]))
     ours.save_pretrained(tmp_path)

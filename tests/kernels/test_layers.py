@@ -120,6 +120,44 @@ def test_gate(backend, activation, shape, size, dtype):
 
 
 @every_dtype
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "count", "size"), [(1, 1, 2), (7, 9, 6), (101, 5, 32), (50, 2, 134)]
+)
+def test_block_product(backend, rows, count, size, shuffled, dtype):
+    halves = torch.randperm(2 * count) if shuffled else torch.arange(2 * count)
+    columns = torch.arange(count * size).view(2 * count, -1)[halves].flatten()
+    gather = torch.eye(count * size, dtype=torch.float64)[:, columns]
+    check(
+        lambda x, blocks: backend.block_product(
+            x, blocks, tuple(halves.tolist()) if shuffled else None
+        ),
+        lambda x, blocks: x @ gather @ torch.block_diag(*blocks) @ gather.T,
+        [torch.randn(2, rows, count * size).to(dtype), torch.randn(count, size, size)],
+    )
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "degree"), [(1, 2, 1), (3, 7, 2), (5, 32, 4), (2, 67, 6)]
+)
+def test_skew_series(backend, count, size, degree):
+    def formula(triangles):
+        above = torch.ones(count, size, size, dtype=torch.bool).triu(1)
+        upper = torch.zeros(above.shape, dtype=torch.float64).masked_scatter(above, triangles)
+        powers = [(upper - upper.mT).matrix_power(power) for power in range(degree + 1)]
+        return 2 * sum(powers) - powers[0] - powers[-1]
+
+    triangles = torch.randn(count, size * (size - 1) // 2) / 8
+    check(lambda triangles: backend.skew_series(triangles, size, degree), formula, [triangles])
+
+
+@every_dtype
+@pytest.mark.parametrize("shape", [(1, 5), (2, 3, 37), (300, 129)])
+def test_scale_columns(backend, shape, dtype):
+    check(backend.scale_columns, torch.mul, [torch.randn(shape).to(dtype), torch.randn(shape[-1])])
+
+
+@every_dtype
 @pytest.mark.parametrize(("scale", "softcap"), [(1.0, None), (0.5, None), (2.0, 3.0)])
 @pytest.mark.parametrize(("tokens", "words"), [(1, 5), (9, 301), (21, 7001)])
 def test_cross_entropy(dispatched, tokens, words, scale, softcap, dtype):

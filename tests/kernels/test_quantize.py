@@ -10,7 +10,7 @@ from nibbletune.kernels import codebooks, dispatch
 from nibbletune.kernels.operands import BLOCK_SIZES
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-TYPES = ("nf4", "fp4", "int8")
+TYPES = ("nf4", "fp4", "int8", "nf3", "nf2")
 
 
 def as_bytes(packed):
@@ -53,7 +53,13 @@ def test_values_on_and_beside_each_threshold_get_the_references_codes(dispatched
 
 
 # Runs derive their base again, so these may never change.
-PINNED = {"nf4": "ccef0ae8d73b599c", "fp4": "db59c590fe3b5203", "int8": "9a33418aa1ebea4b"}
+PINNED = {
+    "nf3": "58d0a575764169d1",
+    "nf2": "262d151d702c8b49",
+    "nf4": "ccef0ae8d73b599c",
+    "fp4": "db59c590fe3b5203",
+    "int8": "9a33418aa1ebea4b",
+}
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
@@ -68,7 +74,7 @@ def test_bytes_are_the_same_on_every_backend_thread_count_and_release(
     assert hashlib.sha256(as_bytes(packed)).hexdigest()[:16] == PINNED[kind]
 
 
-@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+@pytest.mark.parametrize("kind", ["nf4", "fp4", "nf3", "nf2"])
 def test_each_value_becomes_the_nearest_level_of_its_block(dispatched, kind):
     values = torch.randn(5, 64)
     levels = codebooks.codebook(kind, values.device).double() * values.abs().amax(1, keepdim=True)

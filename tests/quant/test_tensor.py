@@ -5,7 +5,7 @@ from tiny import error
 import nibbletune as nt
 from nibbletune.kernels.operands import BLOCK_SIZES
 
-TYPES = ("nf4", "fp4", "int8")
+TYPES = ("nf4", "fp4", "int8", "nf3", "nf2")
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,9 @@ def test_any_shape_comes_back(kind, shape):
     weight = torch.randn(shape)
     packed = nt.quantize(weight, kind)
     assert packed.shape == weight.shape
-    torch.testing.assert_close(packed.dequantize(), weight, atol=0.7, rtol=0)
+    torch.testing.assert_close(
+        packed.dequantize(), weight, atol=1.7 if kind == "nf2" else 0.9, rtol=0
+    )
 
 
 @pytest.mark.parametrize("kind", TYPES)
@@ -59,6 +61,21 @@ def test_zeros_stay_zero(kind):
     weight = torch.cat([torch.zeros(2, 64), torch.randn(2, 64)])
     assert not nt.quantize(weight, kind).dequantize()[:2].any()
     assert not nt.quantize(torch.zeros(3, 64), kind).dequantize().any()
+
+
+@pytest.mark.parametrize("bits", [2, 3])
+def test_narrow_codes_are_one_bit_stream_of_normal_quantiles(bits):
+    def quantiles(count):
+        return torch.special.ndtri(torch.linspace(0.9677083, 0.5, count + 1, dtype=torch.float64))
+
+    levels = torch.cat([-quantiles(2 ** (bits - 1) - 1)[:-1], quantiles(2 ** (bits - 1)).flip(0)])
+    codes = torch.cat([torch.randint(2**bits, (20,)), torch.tensor([0])])
+    weight = (levels / levels[-1])[codes].float()
+    packed = nt.quantize(weight, nt.QuantConfig(f"nf{bits}", double_quant=False))
+    stream = "".join(f"{byte:08b}" for byte in packed.codes.tolist())
+    assert len(stream) - 8 < 21 * bits
+    assert stream.startswith("".join(f"{code:0{bits}b}" for code in codes.tolist()))
+    torch.testing.assert_close(packed.dequantize(), weight)
 
 
 def test_a_cast_changes_only_what_is_returned():

@@ -61,6 +61,54 @@ def test_a_seed_repeats_a_run_exactly_dropout_included(train):
     assert not torch.equal(first, other)
 
 
+@pytest.mark.parametrize("setting", [{"dropout": 0.5}, {"rslora": True}, {"init": "gaussian"}])
+def test_each_adapter_setting_takes_effect(train, setting):
+    plain, changed = train("plain", lr=0.01), train("changed", lr=0.01, **setting)
+    assert changed.train_loss != pytest.approx(plain.train_loss, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"method": "dora"},
+        {"method": "oft", "oft_block_size": 8},
+        {"method": "boft", "oft_block_size": 4, "butterfly_factor": 2, "dropout": 0.1},
+        {"init": "loftq", "loftq_iters": 2},
+        {"init": "loftq", "quant": "nf2", "method": "dora"},
+    ],
+)
+def test_every_method_learns_and_its_run_reloads_and_merges(train, data, tmp_path, settings):
+    before = train("start", max_steps=0, eval_data=data, **settings)
+    for _ in range(2):
+        after = train(max_steps=8, lr=0.01, eval_data=data, overwrite=True, **settings)
+    assert after.eval_loss < 0.9 * before.eval_loss
+    again = train("again", model=after.out, max_steps=0, eval_data=data)
+    assert again.eval_loss == after.eval_loss
+    model = tiny.load(again.out)
+    adapted = tiny.logits(model)
+    model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    assert tiny.error(tiny.logits(tiny.load_stock(tmp_path / "merged")), adapted) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2"])
+def test_tokens_that_the_model_lacks_are_added_trained_and_saved(train, tmp_path, kind):
+    base, tokenizer = tiny.save_model(tmp_path / "base", kind), tiny.build_tokenizer()
+    tokenizer.add_tokens([f"<new{index}>" for index in range(15)])
+    tokenizer.save_pretrained(base)
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "<new14>"}])
+    settings = {"data": data, "eval_data": data}
+    result = train(model=base, max_steps=30, lr=0.03, **settings)
+    assert result.eval_loss < 0.5
+    assert train("again", model=result.out, max_steps=0, **settings).eval_loss == result.eval_loss
+
+
+def test_a_tokenizer_that_saves_a_folder_can_be_overwritten(train, tmp_path):
+    templates = {"default": tiny.CHAT_TEMPLATE, "tool_use": "unused"}
+    base = tiny.save_model(tmp_path / "base", template=templates)
+    train(model=base)
+    assert tiny.load(train(model=base, rank=2, overwrite=True).out).peft_config["default"].r == 2
+
+
 @pytest.mark.parametrize("quant", ["nf4", "fp4", "int8", "none"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_loss_falls_and_the_stored_run_is_the_trained_model(train, data, quant, dtype):
@@ -113,5 +161,7 @@ def test_settings_that_cannot_apply_are_refused(train, run):
         train(model=run, rank=4)
     with pytest.raises(nt.NibbletuneError, match="nothing is quantized"):
         train(quant="none", quant_block_size=128)
+    with pytest.raises(nt.NibbletuneError, match="the method is oft"):
+        train(method="oft", rank=4)
     with pytest.raises(nt.NibbletuneError, match="256 positions"):
         train(max_length=300)

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import nibbletune as nt
 from nibbletune import devices
-from nibbletune.adapters.lora import adapted_layers
+from nibbletune.adapters.layer import adapted_layers
 from nibbletune.data.examples import Example
 from nibbletune.quant.layers import dense_weight_of, is_conv1d
 from nibbletune.quant.model import packed_layers
@@ -33,7 +33,7 @@ def stock_step(folder, model, examples):
     for name, layer in packed_layers(model).items():
         weights[name.removesuffix(".base_layer")] = dense_weight_of(layer).double()
     for name, layer in adapted_layers(model).items():
-        down, up = (f.detach().double().requires_grad_() for f in layer.factors().values())
+        down, up = (f.detach().double().requires_grad_() for f in layer.method.parameters())
         weights[name] = dense_weight_of(layer.base_layer).double() + 6 / 4 * up @ down
         factors += [down, up]
     weights = {
@@ -61,7 +61,7 @@ def check_step(folder, *, packed, tolerance=1e-4, targets="all-linear", examples
     assert sum(rows) == sum(map(len, examples))
     assert (len(rows) < len(examples)) == packed
     assert loss == pytest.approx(expected_loss, rel=tolerance / 10)
-    grads = [f.grad for layer in adapted_layers(model).values() for f in layer.factors().values()]
+    grads = [f.grad for layer in adapted_layers(model).values() for f in layer.method.parameters()]
     assert max(map(tiny.error, grads, expected_grads)) < tolerance
 
 
@@ -92,6 +92,14 @@ def test_a_model_that_packing_would_leak_through_runs_unpacked(tmp_path, caplog,
 def test_how_a_step_is_cut_does_not_matter(llama, monkeypatch):
     monkeypatch.setattr(devices, "tokens_per_pass", lambda dtype: 22)
     check_step(llama, packed=True)
+
+
+def test_an_example_that_changes_the_rotary_embedding_shares_no_row(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    model = tiny.build_model(rope_parameters=rope, max_position_embeddings=24)
+    with summed_loss(model) as loss_of:
+        passes = [list(map(len, group)) for group in loss_of.passes(make_examples([33, 8, 13]))]
+    assert sorted(passes) == [[13, 8], [33]]
 
 
 def test_a_step_large_enough_for_pooled_memory(llama, monkeypatch):

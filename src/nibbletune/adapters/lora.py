@@ -1,7 +1,6 @@
-"""LoRA over any linear layer, float or packed."""
+"""LoRA and DoRA."""
 
 import math
-from typing import Any
 
 import torch
 from torch import nn
@@ -9,90 +8,116 @@ from torch.nn import functional
 
 from nibbletune import kernels
 from nibbletune.adapters.config import LoraConfig
+from nibbletune.adapters.layer import Method, Weight
 from nibbletune.adapters.targeting import setting_for
-from nibbletune.quant.layers import (
-    bias_of,
-    dense_weight_of,
-    is_conv1d,
-    is_frozen_product,
-    weight_of,
-)
+from nibbletune.adapters.views import ConvView, EmbeddingView, Update, View
+from nibbletune.quant.layers import PackedLinear
 
 
-class _Factor(nn.Module):
-    """Gives a matrix the name that it has in peft's files, without passing for a Linear."""
-
-    def __init__(self, weight: torch.Tensor) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(weight)
-
-
-class LoraLayer(nn.Module):
-    def __init__(self, base_layer: nn.Module, name: str, config: LoraConfig) -> None:
+class Lora(Method):
+    def __init__(self, base: View, name: str, config: LoraConfig) -> None:
         super().__init__()
         rank = setting_for(name, config.rank_pattern, config.r)
         alpha = setting_for(name, config.alpha_pattern, config.lora_alpha)
         self.scale = alpha / (math.sqrt(rank) if config.use_rslora else rank)
-        self.dropout = config.lora_dropout
-        self.base_layer = base_layer
+        self.on_embedding = isinstance(base, EmbeddingView)
+        self.dropout = 0.0 if self.on_embedding else config.lora_dropout
 
-        base = weight_of(base_layer)
-        self.out_features, self.in_features = base.shape
-        # Drawn on the CPU, so that a seed gives the same adapter on every device.
-        down = torch.empty(rank, self.in_features, dtype=torch.float32)
-        up = down.new_zeros(self.out_features, rank)
-        if config.init_lora_weights == "gaussian":
+        out, width = base.shape
+        down = torch.zeros(rank, width, dtype=torch.float32, device="cpu")
+        up, init = down.new_zeros(out, rank), config.init_lora_weights
+        if self.on_embedding:
+            up.normal_()
+            if init is False:
+                down.normal_()
+        elif init == "gaussian":
             down.normal_(std=1 / rank)
         else:
-            down.uniform_(-(self.in_features**-0.5), self.in_features**-0.5)
-        if config.init_lora_weights is False:
-            up.uniform_(-(rank**-0.5), rank**-0.5)
-        self.lora_A, self.lora_B = _Factor(down.to(base.device)), _Factor(up.to(base.device))
-        self.training = base_layer.training
+            down.uniform_(-(width**-0.5), width**-0.5)
+            if init is False:
+                up.uniform_(-(rank**-0.5), rank**-0.5)
+        if isinstance(base, ConvView):
+            down, up = down.view(rank, -1, *base.conv.kernel_size), up[:, :, None, None]
+        self.lora_A, self.lora_B = Weight(down.to(base.device)), Weight(up.to(base.device))
 
     @property
-    def weight(self) -> torch.Tensor:
-        """An adapted copy: model code that reads it instead of calling the layer still trains."""
-        base: Any = self.base_layer.weight
-        with torch.autocast(base.device.type, enabled=False):
-            update = self.lora_B.weight @ self.lora_A.weight
-        update = update.T if is_conv1d(self.base_layer) else update
-        return base.add(update, alpha=self.scale).to(base.dtype)
+    def update(self) -> Update:
+        down, up = self.lora_A.weight, self.lora_B.weight
+        if down.dim() > 2:
+            return Update(down.flatten(1), up.flatten(1), self.scale)
+        return Update(down, up, self.scale)
 
-    @property
-    def bias(self) -> nn.Parameter | None:
-        return bias_of(self.base_layer)
-
-    def factors(self) -> dict[str, nn.Parameter]:
-        return {"lora_A.weight": self.lora_A.weight, "lora_B.weight": self.lora_B.weight}
-
-    def update(self) -> kernels.Projection:
-        return kernels.Projection(None, None, self.lora_A.weight, self.lora_B.weight)
-
-    def projection(self) -> kernels.Projection:
-        base, down, up = self.base_layer, self.lora_A.weight, self.lora_B.weight
-        return kernels.Projection(weight_of(base), bias_of(base), down, up)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        dropped = functional.dropout(x, self.dropout) if self.training and self.dropout else None
-        if is_frozen_product(self.base_layer):
-            return kernels.project(x, [self.projection()], self.scale, dropped)[0]
-        return self.base_layer(x) + kernels.project(x, [self.update()], self.scale, dropped)[0]
+    def stored(self) -> dict[str, nn.Parameter]:
+        stored = super().stored()
+        if self.on_embedding:
+            for factor in "AB":
+                stored[f"lora_embedding_{factor}"] = stored.pop(f"lora_{factor}.weight")
+        return stored
 
     @torch.no_grad()
-    def merged_weight(self) -> torch.Tensor:
-        """[out, in] in float32, on top of the values that the base layer computes with."""
-        weight = dense_weight_of(self.base_layer)
-        up, down = (factor.weight.to(weight.dtype) for factor in (self.lora_B, self.lora_A))
-        return weight.addmm_(up, down, alpha=self.scale)
+    def start_from(self, base: View, down: torch.Tensor, up: torch.Tensor) -> None:
+        """Sets the factors so that the scaled update is up @ down."""
+        for factor, values in ((self.lora_A.weight, down), (self.lora_B.weight, up)):
+            factor.copy_(values.reshape(factor.shape) / math.sqrt(self.scale))
+
+    def dropped(self, x: torch.Tensor) -> torch.Tensor | None:
+        return functional.dropout(x, self.dropout) if self.training and self.dropout else None
+
+    def forward(self, base: View, x: torch.Tensor) -> torch.Tensor:
+        return base.updated(x, self.update, self.dropped(x))
+
+    def adapted_matrix(self, base: View) -> torch.Tensor:
+        dense, (down, up, scale) = base.dense(), self.update
+        return dense.addmm(up.to(dense.dtype), down.to(dense.dtype), alpha=scale)
 
     def extra_repr(self) -> str:
         return f"rank={len(self.lora_A.weight)}, scale={self.scale:g}, dropout={self.dropout}"
 
 
-def adapted_layers(model: nn.Module) -> dict[str, LoraLayer]:
-    return {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
+class Dora(Lora):
+    """Each row of LoRA's matrix is scaled to a learnt length. Its own length gets no gradient."""
 
+    def __init__(self, base: View, name: str, config: LoraConfig) -> None:
+        super().__init__(base, name, config)
+        self._base_squares: tuple[object, torch.Tensor] | None = None
+        lengths = self._lengths(base).float()
+        self.lora_magnitude_vector = nn.Parameter(
+            lengths.view(1, -1, 1, 1) if isinstance(base, ConvView) else lengths
+        )
 
-def name_without_adapter(name: str) -> str:
-    return name.removesuffix(".base_layer")
+    @torch.no_grad()
+    def start_from(self, base: View, down: torch.Tensor, up: torch.Tensor) -> None:
+        super().start_from(base, down, up)
+        self.lora_magnitude_vector.view(-1).copy_(self._lengths(base))
+
+    def forward(self, base: View, x: torch.Tensor) -> torch.Tensor:
+        gain, dropped = self._gain(self._lengths(base)), self.dropped(x)
+        if dropped is None:
+            return base.with_gain_and_bias(base.unbiased(x, self.update), gain)
+        # As in peft, only the change to the base layer's result sees the dropped input.
+        adapted = base.with_gain_and_bias(base.unbiased(dropped, self.update), gain)
+        return adapted + base.unbiased(x - dropped)
+
+    def adapted_matrix(self, base: View) -> torch.Tensor:
+        matrix = super().adapted_matrix(base)
+        return matrix * self._gain(matrix.detach().norm(dim=1))[:, None]
+
+    def _gain(self, lengths: torch.Tensor) -> torch.Tensor:
+        # A row of zeros has no direction. It keeps a gain of one, so that it can still learn.
+        empty = lengths == 0
+        return (self.lora_magnitude_vector.view(-1) + empty) / (lengths + empty)
+
+    @torch.no_grad()
+    def _lengths(self, base: View) -> torch.Tensor:
+        with torch.autocast(base.device.type, enabled=False):
+            layer = base.layer
+            if not isinstance(layer, PackedLinear):
+                return super().adapted_matrix(base).norm(dim=1)
+            # |W + UD|^2 = |W|^2 + U (2 W D^T + U D D^T), row by row: W is never decoded whole.
+            key = (layer.codes.data_ptr(), layer.codes._version, layer.scales._version)
+            if self._base_squares is None or self._base_squares[0] != key:
+                self._base_squares = key, base.dense().square().sum(1)
+            down, up = self.lora_A.weight.float(), self.lora_B.weight.float().T * self.scale
+            terms = [kernels.Term(down * 2, layer.packed, True), kernels.Term(down @ down.T, up)]
+            change = (kernels.backend_for(down).matmul(terms) * up).sum(0)
+            return (self._base_squares[1] + change).clamp(min=0).sqrt()

@@ -1,20 +1,19 @@
-"""Folding adapters into float layers, and checking each result."""
+"""Folding an adapter into float layers, and checking each result."""
 
+import copy
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import nn
-from torch.nn import functional
 
-from nibbletune import kernels
-from nibbletune.adapters.lora import LoraLayer, adapted_layers
+from nibbletune.adapters import whole
+from nibbletune.adapters.layer import AdaptedLayer, adapted_layers
+from nibbletune.adapters.views import view_of
 from nibbletune.errors import NibbletuneError, log
 from nibbletune.quant.layers import replace_module, with_float_weight
 from nibbletune.quant.tensor import require_finite
-
-_PROBE_ROWS = 16
 
 
 class MergedLayer(NamedTuple):
@@ -32,25 +31,31 @@ class MergedLayer(NamedTuple):
 
 @torch.no_grad()
 def merge_layers(model: nn.Module, dtype: torch.dtype) -> Iterator[MergedLayer]:
-    """Replaces each adapted layer in turn, so that only one is in float32 at a time."""
-    names = list(adapted_layers(model))
-    for name in names:
-        for part, factor in model.get_submodule(name).named_parameters(prefix=name):
-            if factor.is_floating_point():
-                require_finite(factor, part)
-    for name in names:
+    """Merges the active adapter layer by layer, so that only one is in float32 at a time."""
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point():
+            require_finite(parameter, name)
+    tied = whole.tied_groups(whole.own_tensors(model))
+    for name in [name for name, layer in adapted_layers(model).items() if layer.method]:
         layer = model.get_submodule(name)
-        assert isinstance(layer, LoraLayer)
-        weight = layer.merged_weight().to(dtype)
-        result = _compare(name, layer, weight)
+        assert isinstance(layer, AdaptedLayer)
+        merged, result = _merge(name, layer, dtype)
         # Twice the worst that rounding to `dtype` can do, or what float32 sums may differ by.
         if not result.error <= max(torch.finfo(dtype).eps, 1e-3):
             raise NibbletuneError(
                 f"Merged as {dtype}, {name} differs from the adapted layer by {result.error:.2g} "
                 "of its output. Merge in float32."
             )
-        replace_module(model, name, with_float_weight(layer.base_layer, weight))
+        replace_module(model, name, merged)
         yield result
+    remove_adapted_layers(model)
+    for first, *others in tied:
+        _tie_again_if_equal(model, first, others)
+
+
+def remove_adapted_layers(model: nn.Module) -> None:
+    for name, layer in adapted_layers(model).items():
+        replace_module(model, name, layer.base_layer)
 
 
 def warn_if_rounded_away(merged: list[MergedLayer]) -> None:
@@ -63,12 +68,35 @@ def warn_if_rounded_away(merged: list[MergedLayer]) -> None:
         )
 
 
-def _compare(name: str, layer: LoraLayer, weight: torch.Tensor) -> MergedLayer:
-    seeded = torch.Generator().manual_seed(0)
-    x = torch.randn(_PROBE_ROWS, layer.in_features, generator=seeded, dtype=torch.float32)
-    x = x.to(weight.device)
-    # By the route that training took, which never forms the merged weight.
-    projections = [layer.projection()._replace(bias=None), layer.update()]
-    adapted, update = kernels.project(x, projections, layer.scale)
-    difference = functional.linear(x, weight.float()) - adapted
-    return MergedLayer(name, *(float(part.norm()) for part in (adapted, update, difference)))
+def _merge(name: str, layer: AdaptedLayer, dtype: torch.dtype) -> tuple[nn.Module, MergedLayer]:
+    base, method = view_of(_in_float32(layer.base_layer)), layer.method.eval()
+    matrix = base.turned(method.adapted_matrix(base)).to(dtype)
+    merged = with_float_weight(layer.base_layer, matrix)
+
+    x = base.probe(torch.Generator().manual_seed(0)).to(base.device)
+    adapted = method(base, x)  # by the route that training took
+    parts = (adapted, adapted - base.layer(x), _in_float32(merged)(x) - adapted)
+    return merged, MergedLayer(name, *(float(part.norm()) for part in parts))
+
+
+def _in_float32(layer: nn.Module) -> nn.Module:
+    """A twin that shares whatever needs no cast."""
+    twin = copy.copy(layer)
+    vars(twin).pop("forward", None)
+    for store in ("_parameters", "_buffers"):
+        vars(twin)[store] = {
+            name: nn.Parameter(t.float(), False) if t is not None and t.is_floating_point() else t
+            for name, t in vars(layer)[store].items()
+        }
+    return twin
+
+
+def _tie_again_if_equal(model: nn.Module, first: str, others: list[str]) -> None:
+    tensors = whole.own_tensors(model)
+    shared = tensors[first]
+    for name in others:
+        if torch.equal(tensors[name], shared):
+            owner, _, part = name.rpartition(".")
+            setattr(model.get_submodule(owner), part, shared)
+        else:
+            whole.declare_untied(model)

@@ -6,8 +6,10 @@ import torch
 from torch import nn
 
 from nibbletune import kernels
-from nibbletune.adapters.lora import LoraLayer
-from nibbletune.quant.layers import bias_of, is_frozen_product, weight_of
+from nibbletune.adapters.layer import AdaptedLayer
+from nibbletune.adapters.lora import Lora
+from nibbletune.adapters.views import LinearView
+from nibbletune.quant.layers import is_frozen_product
 
 
 class Siblings:
@@ -25,17 +27,19 @@ class Siblings:
     @classmethod
     def of(cls, layers: Sequence[nn.Module]) -> "Siblings | None":
         """None unless all are plain projections, with one scale and no dropout."""
-        projections, scales = [], set()
+        projections, scales = [], set[float]()
         for layer in layers:
-            if isinstance(layer, LoraLayer):
-                if layer.dropout or not is_frozen_product(layer.base_layer):
-                    return None
-                projections.append(layer.projection())
-                scales.add(layer.scale)
-            elif is_frozen_product(layer):
-                projections.append(kernels.Projection(weight_of(layer), bias_of(layer)))
-            else:
+            base, method = (
+                (layer.base_layer, layer.method)
+                if isinstance(layer, AdaptedLayer)
+                else (layer, None)
+            )
+            if not is_frozen_product(base) or (
+                method and (type(method) is not Lora or method.dropout)
+            ):
                 return None
+            projections.append(LinearView(base).projection(method.update if method else None))
+            scales |= {method.scale} if method else set()
         widths = {
             projection.weight.shape[1]
             for projection in projections

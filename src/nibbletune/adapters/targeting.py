@@ -6,7 +6,9 @@ from typing import TypeVar
 
 from torch import nn
 
-from nibbletune.adapters.config import ALL_LINEAR, LoraConfig
+from nibbletune.adapters.config import ALL_LINEAR, AdapterConfig
+from nibbletune.adapters.views import why_no_view
+from nibbletune.adapters.whole import is_inside
 from nibbletune.errors import NibbletuneError, log, some_of
 from nibbletune.quant.layers import is_linear
 
@@ -17,20 +19,28 @@ _MODEL_TYPES_BY_TARGETS = {
     "qwen2 qwen3 stablelm",
     "q_proj v_proj fc1 fc2": "phi",
     "c_attn": "gpt2 gpt_bigcode",
-    "query_key_value": "bloom falcon gpt_neox",
+    "query_key_value": "bloom chatglm falcon gpt_neox RefinedWeb RefinedWebModel",
     "query value": "bert electra layoutlm roberta xlm-roberta",
     "q v": "mt5 t5",
     "qkv_proj": "codegen",
     "Wqkv": "mpt",
+    "q v q_proj v_proj": "blip-2",
+    "query_proj value_proj": "deberta-v2",
+    "in_proj": "deberta",
+    "c_proj c_attn": "btlm",
+    "q_proj k_proj v_proj o_proj": "nemotron_h",
+    "key value receptance output": "rwkv",
+    "r_proj k_proj v_proj o_proj key value": "rwkv7",
 }
-DEFAULT_TARGETS = {
+DEFAULT_TARGETS: dict[str, str | list[str]] = {
     model_type: targets.split()
     for targets, model_types in _MODEL_TYPES_BY_TARGETS.items()
     for model_type in model_types.split()
 }
+DEFAULT_TARGETS["gemma4"] = r".*language_model\..*\.(q_proj|v_proj)"
 
 
-def find_targets(model: nn.Module, config: LoraConfig) -> list[str]:
+def find_targets(model: nn.Module, config: AdapterConfig, kept_whole: list[str]) -> list[str]:
     modules = {name: module for name, module in model.named_modules() if name}
     linear = [name for name, module in modules.items() if is_linear(module)]
     known = some_of(dict.fromkeys(_last_part(name) for name in linear), shown=12)
@@ -46,8 +56,9 @@ def find_targets(model: nn.Module, config: LoraConfig) -> list[str]:
     names = [
         name
         for name in modules
-        if _matches(name, wanted)
-        and not _matches(name, config.exclude_modules or ())
+        if matches(name, wanted)
+        and not matches(name, config.exclude_modules or ())
+        and not is_inside(name, kept_whole)
         and (isinstance(wanted, str) or name in wanted or _in_chosen_layer(name, config))
     ]
     if not names:
@@ -56,14 +67,13 @@ def find_targets(model: nn.Module, config: LoraConfig) -> list[str]:
             f"This model's linear layers are: {known}."
         )
     for name in names:
-        if not is_linear(modules[name]):
+        if reason := why_no_view(modules[name]):
             raise NibbletuneError(
-                f"Cannot adapt {name} ({type(modules[name]).__name__}): "
-                "only Linear and Conv1D layers are supported."
+                f"Cannot adapt {name} ({type(modules[name]).__name__}): {reason}."
             )
     if not isinstance(wanted, str):
-        unused = [entry for entry in wanted if not any(_matches(name, [entry]) for name in modules)]
-        if unused:
+        unused = [entry for entry in wanted if not any(matches(name, [entry]) for name in modules)]
+        if unused and config.target_modules is not None:
             log.warning(f"No layer is named {some_of(unused)}. This model has: {known}.")
     return names
 
@@ -75,7 +85,7 @@ def is_all_linear(targets: object) -> bool:
 def shortest_list(model: nn.Module, names: list[str]) -> list[str]:
     """A target list that selects exactly `names`: their last parts, if nothing else has those."""
     endings = sorted({_last_part(name) for name in names})
-    selected = [name for name, _ in model.named_modules() if _matches(name, endings)]
+    selected = [name for name, _ in model.named_modules() if matches(name, endings)]
     return endings if selected == names else names
 
 
@@ -91,14 +101,14 @@ def _last_part(name: str) -> str:
     return name.rpartition(".")[2]
 
 
-def _matches(name: str, choice: str | Collection[str]) -> bool:
+def matches(name: str, choice: str | Collection[str]) -> bool:
     if isinstance(choice, str):
         return re.fullmatch(choice, name) is not None
     parts = name.split(".")
     return any(".".join(parts[start:]) in choice for start in range(len(parts)))
 
 
-def _in_chosen_layer(name: str, config: LoraConfig) -> bool:
+def _in_chosen_layer(name: str, config: AdapterConfig) -> bool:
     chosen = config.layers_to_transform
     if chosen is None or chosen == []:
         return True

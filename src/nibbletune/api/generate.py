@@ -12,7 +12,10 @@ from nibbletune.data.chat import stop_token_ids
 from nibbletune.data.examples import encode_prompt
 from nibbletune.errors import NibbletuneError, log
 from nibbletune.hf.loading import CAUSAL_LM, context_length
+from nibbletune.hf.probes import require_causal
 from nibbletune.hf.swaps import fused_modules
+
+_COLDEST = 1e-5  # sampling below this is greedy anyway, and overflows
 
 
 @dataclass(frozen=True)
@@ -50,11 +53,14 @@ def generate(
     limit = min(max_new_tokens, context - len(tokens)) if context else max_new_tokens
     model = load_model(model_name, quant=quant, task=CAUSAL_LM, device=device, dtype=dtype)
 
+    require_causal(model)
     if seed is not None:
         torch.manual_seed(seed % 2**63)
     row, stops = torch.tensor([tokens], device=model.device), stop_tokens(model, tokenizer)
     sampling = (
-        {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+        {"do_sample": True, "temperature": temperature}
+        if temperature > _COLDEST
+        else {"do_sample": False}
     )
     with fused_modules(model.requires_grad_(False)):
         start = time.perf_counter()

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from nibbletune import devices
-from nibbletune.adapters.lora import adapted_layers, name_without_adapter
+from nibbletune.adapters.config import LoraConfig
+from nibbletune.adapters.layer import adapted_layers, unwrapped
 from nibbletune.api.loading import load_source, parse_quant
-from nibbletune.api.peft_model import set_adapter_trainable
 from nibbletune.api.provenance import quantization_of
 from nibbletune.api.sources import resolve
 from nibbletune.quant.model import count_parameters, float_layers
@@ -28,20 +28,23 @@ class Inspection:
 def inspect_model(name: str, *, quant: str | None) -> Inspection:
     source = resolve(name)
     model = load_source(source, quant=parse_quant(quant), task=None, device=devices.CPU, dtype=None)
-    set_adapter_trainable(model, True)
-    count, quantization, adapter = count_parameters(model), None, None
-    if record := quantization_of(model):
-        quantization = record.model_dump(exclude={"skip_modules"})
-        quantization["float_layers"] = [name_without_adapter(name) for name in float_layers(model)]
+    quantization = adapter = None
+    with unwrapped(model):
+        if record := quantization_of(model):
+            quantization = record.model_dump(exclude={"skip_modules"})
+            quantization["float_layers"] = list(float_layers(model))
     if source.adapter:
+        model.set_adapter(model.active_adapter)
         (config,) = model.peft_config.values()
-        adapter = {
-            "method": "lora",
-            "rank": config.r,
-            "alpha": config.lora_alpha,
-            "targets": config.target_modules,
-            "layers": len(adapted_layers(model)),
-        }
+        adapter = {"method": config.peft_type.lower()}
+        if isinstance(config, LoraConfig):
+            adapter = {
+                "method": "dora" if config.use_dora else "lora",
+                "rank": config.r,
+                "alpha": config.lora_alpha,
+            }
+        adapter |= {"targets": config.target_modules, "layers": len(adapted_layers(model))}
+    count = count_parameters(model)
     return Inspection(
         architecture=type(model).__name__,
         base=source.base,

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from nibbletune import devices
-from nibbletune.api.peft_model import attach_stored_adapter
+from nibbletune.api.adapter_files import BaseCheck
+from nibbletune.api.peft_model import DEFAULT, attach_stored_adapter
 from nibbletune.api.provenance import remember_base
 from nibbletune.api.sources import Source, StrPath, resolve
 from nibbletune.errors import NibbletuneError
@@ -24,7 +25,7 @@ def load_model(
 ) -> Any:
     """Loads a Hub model, a folder, a bitsandbytes checkpoint or a run, in eval mode.
 
-    `quant` is "nf4", "fp4", "int8", "none", a QuantConfig or a BitsAndBytesConfig. For `quant`
+    `quant` is a type's name, "none", a QuantConfig or a BitsAndBytesConfig. For `quant`
     and `task`, None means as stored. "auto" picks the machine's best device and dtype.
     """
     options = from_pretrained_kwargs
@@ -57,16 +58,23 @@ def load_source(
     task: str | None,
     device: torch.device,
     dtype: torch.dtype | None,
+    check_base: bool = True,
     **options: Any,
 ) -> Any:
-    trained = source.record.quantization if source.record else None
-    as_trained = quant is None and source.record is not None
-    if as_trained and trained:
+    record = source.record
+    as_trained = quant is None and record is not None
+    if record and record.own_base:
+        if quant is not None:
+            raise NibbletuneError(
+                f"{source.adapter} corrects its own packed base, and is right on no other."
+            )
+    elif record and as_trained and (trained := record.quantization):
         quant = QuantConfig(
             trained.type,
             trained.block_size,
             trained.double_quant,
             skip_modules=trained.skip_modules,
+            layer_types=trained.layer_types,
         )
     model, base = load_base(
         source.base,
@@ -75,9 +83,14 @@ def load_source(
         device=device,
         dtype=dtype,
         revision=source.revision,
-        **options,
+        architecture=record.base.architecture if record else None,
+        **source.config_changes | options,
     )
     remember_base(model, base)
     if source.adapter:
-        attach_stored_adapter(model, source.adapter, exact_base=as_trained)
+        check = BaseCheck.SAME_BYTES if as_trained else BaseCheck.SAME_MODEL
+        check = check if check_base else BaseCheck.NONE
+        attach_stored_adapter(model, source.adapter, DEFAULT, check, trainable=False)
+        if record and record.own_base:
+            remember_base(model, record.base)  # not base/, which belongs to this run
     return model

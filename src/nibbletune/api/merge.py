@@ -1,6 +1,7 @@
 """The merge job: an adapter and its base in, a plain float model out."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from nibbletune import devices
@@ -51,7 +52,10 @@ def merge(
     with new_result(out, overwrite=overwrite, inputs=source.folders()) as stage:
         # In the stored dtype, so that nothing is rounded before the one rounding at the end.
         quant = parse_quant("none" if onto_original else base_quant)
-        model = load_source(source, quant=quant, task=None, device=devices.CPU, dtype=None)
+        load = partial(load_source, source, task=None, device=devices.CPU, dtype=None)
+        # A run on a packed checkpoint knows the float original only by what it packs to.
+        packs_alike = bool(onto_original and base and source.record and load(quant=None))
+        model = load(quant=quant, check_base=not packs_alike)
         if not (source.record or quant or packed_layers(model)):
             log.warning(
                 f"{adapter} does not say how its base was quantized; merging onto float weights. "

@@ -1,68 +1,174 @@
 """peft's model API. The model is changed in place and keeps its own class's behaviour."""
 
-import copy
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import _IncompatibleKeys
 
-from nibbletune.adapters.config import LoraConfig
-from nibbletune.adapters.lora import LoraLayer, adapted_layers
-from nibbletune.adapters.merging import MergedLayer, merge_layers, warn_if_rounded_away
-from nibbletune.adapters.targeting import find_targets, is_all_linear, shortest_list
-from nibbletune.api import provenance
+from nibbletune.adapters import merging, whole
+from nibbletune.adapters.adapter import Adapter, switch
+from nibbletune.adapters.config import AdapterConfig
+from nibbletune.adapters.layer import adapted_layers
+from nibbletune.api import adapter_files, provenance
+from nibbletune.api.new_adapter import new_adapter, pack_again_from_source
 from nibbletune.api.sources import StrPath, find_adapter
-from nibbletune.errors import NibbletuneError, log, some_of
+from nibbletune.errors import NibbletuneError, some_of
 from nibbletune.formats import peft, run
 from nibbletune.formats.output import staged
+from nibbletune.hf.loaded_models import dequantize_model, take_over_from_bitsandbytes
 from nibbletune.hf.loading import HUB_OPTIONS
 from nibbletune.progress import progress_bar
-from nibbletune.quant.layers import is_conv1d, replace_module
-from nibbletune.quant.model import count_parameters, dequantize_layers, packed_layers
-from nibbletune.quant.tensor import require_finite
+from nibbletune.quant.layers import dtype_of
+from nibbletune.quant.model import count_parameters
 
-_ADAPTER_NAME = "default"
+DEFAULT = "default"
+_NOT_GIVEN: Any = object()
 
 
 class PeftModel(nn.Module):
-    """A model with an adapter. Get one from `get_peft_model` or `PeftModel.from_pretrained`."""
+    """A model with adapters. Get one from `get_peft_model` or `PeftModel.from_pretrained`."""
 
-    peft_config: dict[str, LoraConfig]
+    _adapters: dict[str, Adapter]
+    _active: Adapter | None  # None while disabled
+    active_adapter: str
 
     @classmethod
     def from_pretrained(
-        cls,
-        model: nn.Module,
+        cls, model: nn.Module, model_id: StrPath, adapter_name: str = DEFAULT, **options: Any
+    ) -> Any:
+        """Puts a stored adapter, ours or peft's, into `model`. The options are load_adapter's."""
+        _require_no_adapter(model)
+        PeftModel.load_adapter(model, model_id, adapter_name, **options)  # type: ignore[arg-type]
+        return model
+
+    def load_adapter(
+        self,
         model_id: StrPath,
-        *,
+        adapter_name: str,
         is_trainable: bool = False,
+        *,
         allow_different_base: bool = False,
         **hub_options: Any,
-    ) -> Any:
-        """Puts a stored adapter, ours or peft's, into `model`."""
+    ) -> None:
+        """Adds a stored adapter. The active one stays active."""
         if unknown := hub_options.keys() - set(HUB_OPTIONS):
             raise NibbletuneError(f"nibbletune does not implement {some_of(sorted(unknown))}.")
         folder = find_adapter(model_id, **hub_options)
         if folder is None:
             raise NibbletuneError(f"{model_id} is not an adapter: it has no {peft.CONFIG_FILE}.")
-        attach_stored_adapter(model, folder, check_base=not allow_different_base)
-        set_adapter_trainable(model, is_trainable)
-        return model if is_trainable else model.eval()
+        check = (
+            adapter_files.BaseCheck.NONE
+            if allow_different_base
+            else adapter_files.BaseCheck.SAME_MODEL
+        )
+        attach_stored_adapter(self, folder, adapter_name, check, trainable=is_trainable)
+        if not is_trainable:
+            self.eval()
 
-    def save_pretrained(self, save_directory: StrPath, safe_serialization: bool = True) -> None:
-        """Writes the adapter alone, as a peft folder."""
+    def add_adapter(self, adapter_name: str, peft_config: AdapterConfig) -> None:
+        """Adds a new adapter. The active one stays active."""
+        if take_over_from_bitsandbytes(self):
+            pack_again_from_source(self)
+        with _adding(self, adapter_name) as others:
+            adapter = new_adapter(self, adapter_name, peft_config, others)
+        _register(self, adapter, trainable=not peft_config.inference_mode)
+
+    def set_adapter(self, adapter_name: str, inference_mode: bool = False) -> None:
+        """Makes this the one adapter that is used and, unless `inference_mode`, trained."""
+        if not isinstance(adapter_name, str) or adapter_name not in self._adapters:
+            raise NibbletuneError(f"set_adapter takes one of: {some_of(self._adapters)}.")
+        self._adapters[self.active_adapter].set_trainable(self, False)
+        self.active_adapter, adapter = adapter_name, self._adapters[adapter_name]
+        if self._active:
+            self._activate(adapter)
+        adapter.set_trainable(self, not inference_mode)
+
+    @contextmanager
+    def disable_adapter(self) -> Iterator[None]:
+        """The base model, heads and biases included."""
+        was_enabled = self._active is not None
+        self._activate(None)
+        try:
+            yield
+        finally:
+            if was_enabled:
+                self._activate(self._adapters[self.active_adapter])
+
+    def _activate(self, adapter: Adapter | None) -> None:
+        if adapter is not self._active:
+            switch(self, self._active, adapter)
+            self._active = adapter
+
+    @property
+    def peft_config(self) -> dict[str, AdapterConfig]:
+        return {name: adapter.config for name, adapter in self._adapters.items()}
+
+    @property
+    def active_adapters(self) -> list[str]:
+        return [self.active_adapter]
+
+    def get_base_model(self) -> Any:
+        return self
+
+    def save_pretrained(
+        self,
+        save_directory: StrPath,
+        safe_serialization: bool = True,
+        selected_adapters: list[str] | None = None,
+        is_main_process: bool = True,
+        *,
+        state_dict: object = _NOT_GIVEN,
+    ) -> None:
+        """Writes each adapter as a peft folder: "default" here, and others in subfolders."""
         if not safe_serialization:
             raise NibbletuneError("nibbletune writes safetensors only, never a pickle.")
-        with staged(Path(save_directory)) as stage:
-            write_adapter(self, stage, Path(save_directory))
+        if unknown := set(selected_adapters or ()) - set(self._adapters):
+            raise NibbletuneError(f"There is no adapter named {some_of(unknown)}.")
+        if not is_main_process:
+            return
+        before = self._active
+        try:
+            for name in selected_adapters or self._adapters:
+                self._activate(self._adapters[name])
+                folder = Path(save_directory, "" if name == DEFAULT else name)
+                with staged(folder) as stage:
+                    adapter_files.write(self, self._adapters[name], stage, folder)
+        finally:
+            self._activate(before)
+        if state_dict is not _NOT_GIVEN and before:  # only Trainer passes it
+            subfolder = "" if before.name == DEFAULT else before.name
+            peft.write_trainer_index(Path(save_directory), subfolder, self.state_dict())
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Also takes an adapter file's tensors, which is what Trainer resumes from."""
+        if not (self._active and peft.is_adapter_state(state_dict)):
+            return super().load_state_dict(state_dict, strict, assign)
+        adapter_files.restore(self, self._active, peft.without_prefix(state_dict))
+        return _IncompatibleKeys([], [])
 
     def merge_and_unload(self, progressbar: bool = False, safe_merge: bool = True) -> Any:
         """Turns this into a plain float model, in place. Every layer is always checked."""
-        merge_and_restore(self, _float_dtype(self), progressbar=progressbar)
+        layer = next(iter(adapted_layers(self).values()))
+        merge_and_restore(self, dtype_of(layer.base_layer), progressbar=progressbar)
         return self
+
+    def unload(self) -> Any:
+        """Drops every adapter, in place, and returns the base model."""
+        self._activate(None)
+        merging.remove_adapted_layers(self)
+        _restore_class(self)
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        # This class is made at run time, so pickle cannot find it by name.
+        return _blank_adapted_model, (type(self).__bases__[1],), self.__getstate__()
 
     def get_nb_trainable_parameters(self) -> tuple[int, int]:
         count = count_parameters(self)
@@ -73,6 +179,99 @@ class PeftModel(nn.Module):
         print(f"{trainable:,} of {total:,} parameters are trainable ({trainable / total:.2%})")
 
 
+def get_peft_model(
+    model: nn.Module, peft_config: AdapterConfig, adapter_name: str = DEFAULT
+) -> Any:
+    """Freezes `model` and adds a new adapter, in place."""
+    _require_no_adapter(model)
+    PeftModel.add_adapter(model, adapter_name, peft_config)  # type: ignore[arg-type]
+    return model
+
+
+def prepare_model_for_kbit_training(
+    model: Any,
+    use_gradient_checkpointing: bool = True,
+    gradient_checkpointing_kwargs: dict[str, Any] | None = None,
+) -> Any:
+    """Freezes the base and turns on activation checkpointing. Unlike peft's, it casts nothing."""
+    if not isinstance(model, PeftModel):
+        model.requires_grad_(False)
+    if use_gradient_checkpointing and getattr(model, "supports_gradient_checkpointing", False):
+        model.activation_checkpointing_enable(gradient_checkpointing_kwargs)
+    return model
+
+
+def attach_stored_adapter(
+    model: nn.Module, folder: Path, name: str, check: adapter_files.BaseCheck, *, trainable: bool
+) -> None:
+    if take_over_from_bitsandbytes(model) and run.read_record(folder):
+        pack_again_from_source(model)
+    with _adding(model, name) as others:
+        adapter = adapter_files.read(model, folder, name, check, others)
+    _register(model, adapter, trainable=trainable)
+
+
+def merge_and_restore(
+    model: Any, dtype: torch.dtype, *, progressbar: bool
+) -> list[merging.MergedLayer]:
+    """Leaves a float model of its original class."""
+    adapter, merged = model._adapters[model.active_adapter], []
+    model._activate(adapter)
+    with progress_bar("merge", len(adapter.methods), shown=progressbar) as bar:
+        for layer in merging.merge_layers(model, dtype):
+            merged.append(layer)
+            bar.advance()
+    merging.warn_if_rounded_away(merged)
+    _restore_class(model)
+    dequantize_model(model, dtype)
+    for tensor in whole.own_tensors(model).values():
+        tensor.data = tensor.data.contiguous()
+    provenance.remember_base(model, run.BaseRecord())  # no stored model has these weights
+    return merged
+
+
+def _require_no_adapter(model: nn.Module) -> None:
+    if isinstance(model, PeftModel) or adapted_layers(model):
+        raise NibbletuneError("This model already has an adapter. Use add_adapter or load_adapter.")
+
+
+@contextmanager
+def _adding(model: nn.Module, name: str) -> Iterator[list[Adapter]]:
+    """Yields the adapters that the model has, disabled."""
+    if (
+        not name
+        or "." in name
+        or Path(name).name != name
+        or name == run.BASE_FOLDER
+        or hasattr(nn.ModuleDict(), name)
+    ):
+        raise NibbletuneError(f"'{name}' cannot be the name of an adapter. Choose another.")
+    if not isinstance(model, PeftModel):
+        yield []
+        return
+    if name in model._adapters:
+        raise NibbletuneError(f"There is already an adapter named {name}.")
+    with model.disable_adapter():
+        yield list(model._adapters.values())
+
+
+def _register(model: Any, adapter: Adapter, *, trainable: bool) -> None:
+    if isinstance(model, PeftModel):
+        model._adapters[adapter.name] = adapter
+        for parameter in adapter.parameters().values():
+            parameter.requires_grad_(False)
+        return
+    model.requires_grad_(False)
+    model.__class__ = _with_peft_methods(model.__class__)
+    model._adapters, model._active, model.active_adapter = (
+        {adapter.name: adapter},
+        None,
+        adapter.name,
+    )
+    model._activate(adapter)
+    adapter.set_trainable(model, trainable)
+
+
 @cache
 def _with_peft_methods(cls: type) -> type:
     # transformers looks up a model's source file and recorded outputs by its class's name.
@@ -80,148 +279,10 @@ def _with_peft_methods(cls: type) -> type:
     return type(cls.__name__, (PeftModel, cls), names)
 
 
-def get_peft_model(model: nn.Module, peft_config: LoraConfig) -> Any:
-    """Freezes `model` and adds a new adapter, in place."""
-    if not isinstance(peft_config, LoraConfig):
-        kind = type(peft_config)
-        raise NibbletuneError(
-            f"Expected nibbletune's LoraConfig, not {kind.__module__}.{kind.__name__}."
-        )
-    _install(model, _new_layers(model, peft_config), peft_config)
-    set_adapter_trainable(model, not peft_config.inference_mode)
-    return model
+def _blank_adapted_model(cls: type) -> object:
+    return object.__new__(_with_peft_methods(cls))
 
 
-def attach_stored_adapter(
-    model: nn.Module, folder: Path, *, check_base: bool = True, exact_base: bool = False
-) -> None:
-    """The model is left as it was unless everything fits."""
-    config, record = peft.read_config(folder), run.read_record(folder)
-    layers, stored = _new_layers(model, config), peft.read_tensors(folder)
-    if record and check_base:
-        provenance.check_base(model, record, folder, exact=exact_base)
-    for name, layer in layers.items():
-        # peft stores an adapted output head whole. That adds nothing if it is the base's own.
-        for key, own in layer.base_layer.state_dict(prefix=f"{name}.base_layer.").items():
-            if key in stored and _same_values(stored[key], own):
-                del stored[key]
-    factors = _factors(layers)
-    _check_fit(factors, stored, folder)
-    with torch.no_grad():
-        for key, factor in factors.items():
-            require_finite(stored[key], f"{key} in {folder}")
-            factor.copy_(stored[key])
-    _install(model, layers, config)
-
-
-def set_adapter_trainable(model: nn.Module, trainable: bool) -> None:
-    for factor in _factors(adapted_layers(model)).values():
-        factor.requires_grad_(trainable)
-
-
-def write_adapter(
-    model: PeftModel, stage: Path, destination: Path, settings: dict[str, Any] | None = None
-) -> None:
-    """Writes into `stage` the files that will live in `destination`."""
-    layers, base = adapted_layers(model), provenance.base_of(model)
-    config = replace(
-        model.peft_config[_ADAPTER_NAME],
-        base_model_name_or_path=base.source,
-        revision=base.revision,
-        fan_in_fan_out=any(is_conv1d(layer.base_layer) for layer in layers.values()),
-    )
-    factors = _factors(layers)
-    if others := [
-        name for name, p in model.named_parameters() if p.requires_grad and name not in factors
-    ]:
-        log.warning(f"Trainable, but not part of the adapter and not saved: {some_of(others)}.")
-    peft.write_adapter(stage, config, factors)
-    quantization = provenance.quantization_of(model)
-    run.write_record(
-        stage,
-        run.RunRecord(
-            base=base.seen_from(destination), quantization=quantization, settings=settings
-        ),
-    )
-
-
-def merge_and_restore(model: Any, dtype: torch.dtype, *, progressbar: bool) -> list[MergedLayer]:
-    """Leaves a float model of its original class."""
-    head = getattr(model, "get_output_embeddings", lambda: None)()
-    merged = []
-    with progress_bar("merge", len(adapted_layers(model)), shown=progressbar) as bar:
-        for layer in merge_layers(model, dtype):
-            merged.append(layer)
-            bar.advance()
-    warn_if_rounded_away(merged)
-    if hasattr(model, "hf_quantizer"):
-        model.dequantize(dtype)
-    dequantize_layers(model, dtype)
-    if isinstance(head, LoraLayer):  # it no longer equals the embedding that it may have shared
-        for config in (model.config, model.config.get_text_config()):
-            config.tie_word_embeddings = False
-        model.all_tied_weights_keys = {}
-    del model.peft_config
+def _restore_class(model: Any) -> None:
+    del model._adapters, model._active, model.active_adapter
     model.__class__ = type(model).__bases__[1]
-    provenance.remember_base(model, run.BaseRecord())  # no stored model has these weights
-    return merged
-
-
-def _new_layers(model: nn.Module, config: LoraConfig) -> dict[str, LoraLayer]:
-    if isinstance(model, PeftModel) or adapted_layers(model):
-        raise NibbletuneError("This model already has an adapter. Merge it before adding another.")
-    names = find_targets(model, config)
-    return {name: LoraLayer(model.get_submodule(name), name, config) for name in names}
-
-
-def _install(model: Any, layers: dict[str, LoraLayer], config: LoraConfig) -> None:
-    if config.target_modules is None or is_all_linear(config.target_modules):
-        # Spelt out, so that other tools need not agree on what the shorthand means.
-        config = replace(config, target_modules=shortest_list(model, list(layers)))
-    for name, layer in layers.items():
-        replace_module(model, name, layer)
-    model.requires_grad_(False)
-    model.__class__ = _with_peft_methods(model.__class__)
-    model.peft_config = {_ADAPTER_NAME: copy.deepcopy(config)}
-
-
-def _factors(layers: dict[str, LoraLayer]) -> dict[str, nn.Parameter]:
-    return {
-        f"{name}.{part}": factor
-        for name, layer in layers.items()
-        for part, factor in layer.factors().items()
-    }
-
-
-def _same_values(stored: torch.Tensor, own: torch.Tensor) -> bool:
-    coarser = min(stored.dtype, own.dtype, key=lambda dtype: dtype.itemsize)
-    return torch.equal(stored.to(coarser), own.cpu().to(coarser))
-
-
-def _check_fit(
-    factors: dict[str, nn.Parameter], stored: dict[str, torch.Tensor], folder: Path
-) -> None:
-    misshapen = [
-        f"{key} ({list(stored[key].shape)}, not {list(factor.shape)})"
-        for key, factor in factors.items()
-        if key in stored and stored[key].shape != factor.shape
-    ]
-    faults = {
-        "Missing": [key for key in factors if key not in stored],
-        "Unused": [key for key in stored if key not in factors],
-        "Misshapen": misshapen,
-    }
-    if listed := [f"{kind}: {some_of(keys, shown=3)}." for kind, keys in faults.items() if keys]:
-        raise NibbletuneError(
-            f"The adapter in {folder} does not fit this model. {' '.join(listed)} "
-            "Check that this is the base, and the model class, that it was trained on."
-        )
-
-
-def _float_dtype(model: nn.Module) -> torch.dtype:
-    """The dtype that the model computes in: that of its float weights, the adapter's aside."""
-    adapter = _factors(adapted_layers(model))
-    for name, weight in model.named_parameters():
-        if weight.is_floating_point() and name not in adapter:
-            return weight.dtype
-    return next(iter(packed_layers(model).values())).in_compute_dtype.dtype

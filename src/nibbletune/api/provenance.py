@@ -1,16 +1,30 @@
-"""Which base a model in memory came from, and whether a stored adapter belongs on it."""
+"""Which base a model in memory came from, how it differs, and whether an adapter belongs on it.
 
+Everything here takes a model whose adapted layers are unwrapped.
+"""
+
+import json
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import nn
+from transformers import PreTrainedModel
 
-from nibbletune.adapters.lora import name_without_adapter
+from nibbletune.adapters import whole
 from nibbletune.errors import NibbletuneError, log
 from nibbletune.formats.run import BaseRecord, QuantRecord, RunRecord
+from nibbletune.hf.loading import CLASSIFY, load_config
 from nibbletune.quant import model as layers
 from nibbletune.quant.spec import QuantSpec
 
 _ATTRIBUTE = "_nibbletune_base"
+_DECODED = "_nibbletune_decoded"
+# Settings that loading chooses, or works out from an adapter's tensors.
+_OWN_BUSINESS = {"dtype", "quantization_config", "tie_word_embeddings", "use_cache", "vocab_size"}
+_OWN_BUSINESS |= {"architectures", "transformers_version"}
 
 
 def remember_base(model: nn.Module, base: BaseRecord) -> None:
@@ -20,30 +34,98 @@ def remember_base(model: nn.Module, base: BaseRecord) -> None:
 def base_of(model: nn.Module) -> BaseRecord:
     if hasattr(model, _ATTRIBUTE):
         return getattr(model, _ATTRIBUTE)
-    name = str(getattr(model, "name_or_path", None) or "")  # transformers loaded it, or nobody did
+    # transformers or diffusers loaded it, or nobody did.
+    name = str(getattr(getattr(model, "config", None), "_name_or_path", None) or "")
     return BaseRecord(
         source=str(Path(name).resolve()) if name and Path(name).is_dir() else name or None
     )
 
 
-def quantization_of(model: nn.Module) -> QuantRecord | None:
+def remember_decoded(model: nn.Module, weights: list[str]) -> None:
+    """These were packed and are float again, so they no longer equal the base's stored ones."""
+    setattr(model, _DECODED, [*getattr(model, _DECODED, ()), *weights])
+
+
+def not_in_base(model: nn.Module) -> list[str]:
+    """The tensors that loading the base again would not give back."""
+    return [*whole.newly_initialised(model), *added_rows(model), *getattr(model, _DECODED, ())]
+
+
+def describe_base(model: nn.Module) -> BaseRecord:
+    """With what it takes to build the same model around those weights again."""
+    base = base_of(model)
+    if not isinstance(model, PreTrainedModel):
+        return base
+    update: dict[str, Any] = {"architecture": type(model).__name__}
+    if type(model).__name__.endswith("ForSequenceClassification"):
+        update["task"] = CLASSIFY
+    if stored := _stored_config(model):
+        update["config_changes"] = _changes(stored, model.config)
+    return base.model_copy(update=update)
+
+
+def _stored_config(model: nn.Module) -> Any:
+    base = base_of(model)
+    with suppress(NibbletuneError):
+        return base.source and load_config(base.source, base.revision, local_files_only=True)
+    return None
+
+
+def _changes(stored: Any, config: Any) -> dict[str, Any]:
+    old, new = (json.loads(each.to_json_string(use_diff=False)) for each in (stored, config))
+    changes = {}
+    for key, value in new.items():
+        if key in config.sub_configs and value and old.get(key):
+            if inner := _changes(getattr(stored, key), getattr(config, key)):
+                changes[key] = inner
+        elif key in old and value != old[key] and key not in _OWN_BUSINESS and key[0] != "_":
+            changes[key] = value
+    return changes
+
+
+def vocabulary_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The tensors that have a row for each token."""
+    if not isinstance(model, PreTrainedModel):
+        return {}
+    with suppress(NotImplementedError):
+        tables = (model.get_input_embeddings(), model.get_output_embeddings())
+        owners = [name for name, module in model.named_modules() if module in tables]
+        tensors = whole.own_tensors(model)
+        return {name: t for name, t in tensors.items() if name.rpartition(".")[0] in owners}
+    return {}
+
+
+def added_rows(model: Any) -> dict[str, range]:
+    """The rows that `resize_token_embeddings` has added to each tensor since it was loaded."""
+    tensors = vocabulary_tensors(model)
+    if not tensors or not (stored := _stored_config(model)):
+        return {}
+    words, now = (getattr(c.get_text_config(), "vocab_size", 0) for c in (stored, model.config))
+    return {name: range(words, now) for name, t in tensors.items() if words < now == len(t)}
+
+
+def quantization_of(model: nn.Module, ignored: Collection[str] = ()) -> QuantRecord | None:
+    """As if the modules named in `ignored` were float."""
     packed = layers.packed_layers(model)
+    packed = {name: layer for name, layer in packed.items() if not whole.is_inside(name, ignored)}
     if not packed:
         return None
-    first = next(iter(packed.values()))
-    float_names = [name_without_adapter(name) for name in layers.float_layers(model)]
+    first, types = next(iter(packed.values())), layers.packed_types(model)
     return QuantRecord(
         type=first.quant_type,
         block_size=QuantSpec.block_size if first.quant_type == "int8" else first.block_size,
         double_quant=first.double_quant,
-        skip_modules=layers.skip_entries(float_names, list(map(name_without_adapter, packed))),
-        packed_hash=layers.packed_hash(model),
+        skip_modules=layers.skip_entries(list(layers.float_layers(model, types)), list(packed)),
+        layer_types=types,
+        packed_hash=layers.hash_of(layer.packed for layer in packed.values()),
     )
 
 
-def check_base(model: nn.Module, record: RunRecord, folder: Path, *, exact: bool) -> None:
+def check_base(
+    model: nn.Module, record: RunRecord, folder: Path, kept_whole: list[str], *, exact: bool
+) -> None:
     """Refuses another model. Another quantization is refused if `exact`, and else reported."""
-    base, trained, here = base_of(model), record.quantization, quantization_of(model)
+    base, trained, here = base_of(model), record.quantization, quantization_of(model, kept_whole)
     if trained and here and trained.packed_hash == here.packed_hash:
         return
     if base.fingerprint and record.base.fingerprint not in (None, base.fingerprint):
@@ -51,6 +133,8 @@ def check_base(model: nn.Module, record: RunRecord, folder: Path, *, exact: bool
             f"{base.source} does not hold the weights that {folder} was trained on. Use the "
             "original, or PeftModel.from_pretrained(base, adapter, allow_different_base=True)."
         )
+    if record.own_base:
+        return  # its packed layers are about to replace these
     if trained and exact:
         raise NibbletuneError(
             f"Quantizing {base.source} does not give the packed weights that {folder} was trained "

@@ -10,15 +10,17 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from nibbletune import devices
-from nibbletune.adapters.lora import adapted_layers
+from nibbletune.adapters.layer import adapted_layers
 from nibbletune.api.loading import load_source
 from nibbletune.api.sources import resolve
 from nibbletune.errors import NibbletuneError
 from nibbletune.formats.output import new_result
+from nibbletune.hf.loaded_models import dequantize_model as unpack
+from nibbletune.hf.loaded_models import quantize_loaded_model
 from nibbletune.hf.quant_config import QuantConfig, as_quant_config
-from nibbletune.hf.quantizer import quantize_loaded_model, report_weights_left_in_float
+from nibbletune.hf.quantizer import report_weights_left_in_float
 from nibbletune.quant import model as layers
-from nibbletune.quant.spec import is_skipped
+from nibbletune.quant.spec import is_skipped, report_unused_skips
 from nibbletune.quant.tensor import PackedTensor, quantize_tensor
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -30,23 +32,32 @@ def quantize(tensor: torch.Tensor, config: Any = None) -> PackedTensor:
 
 
 def quantize_model(module: Module, config: Any = None) -> Module:
-    """Packs the Linear and Conv1D layers of `module` in place. Tied weights stay float."""
+    """Packs the layers of `module` in place. Tied and newly initialised weights stay float."""
     spec = as_quant_config(config or "nf4")
     if layers.packed_layers(module) or adapted_layers(module):
         raise NibbletuneError("Quantize a model once, and before adding an adapter.")
-    if "" in layers.float_layers(module):
+    if "" in layers.float_layers(module, spec.layer_types):
         raise NibbletuneError("A lone layer cannot be replaced in place; wrap it in nn.Sequential.")
+    report_unused_skips(spec.skip_modules, dict(module.named_modules()))
     if isinstance(module, PreTrainedModel):
         quantize_loaded_model(module, spec)
         return module
     uses = Counter(id(weight) for _, weight in module.named_parameters(remove_duplicate=False))
     names = [
         name
-        for name, layer in layers.float_layers(module).items()
+        for name, layer in layers.float_layers(module, spec.layer_types).items()
         if uses[id(layer.weight)] == 1 and not is_skipped(name, spec.skip_modules or [])
     ]
     layers.quantize_layers(module, names, spec)
     report_weights_left_in_float(module)
+    return module
+
+
+def dequantize_model(module: Module) -> Module:
+    """Turns every packed layer into a float one of its original class, in place."""
+    if adapted_layers(module):
+        raise NibbletuneError("Call unload() or merge_and_unload() first.")
+    unpack(module)
     return module
 
 

@@ -1,10 +1,11 @@
 """What a MODEL argument names: a base model, and perhaps an adapter for it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import snapshot_download
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 from transformers.utils import cached_file
 
@@ -15,6 +16,7 @@ from nibbletune.hf import loading
 
 StrPath = str | PathLike[str]
 
+_TASKS = {str(TaskType.CAUSAL_LM): loading.CAUSAL_LM, str(TaskType.SEQ_CLS): loading.CLASSIFY}
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja")
 
 
@@ -25,10 +27,16 @@ class Source:
     task: str | None = None
     adapter: Path | None = None
     record: run.RunRecord | None = None
+    config_changes: dict[str, Any] = field(default_factory=dict)
 
     def tokenizer(self) -> Any:
         if self.adapter and (self.adapter / "tokenizer_config.json").exists():
             return loading.load_tokenizer(str(self.adapter))
+        if self.adapter and self.record and self.base == str(self.adapter / run.BASE_FOLDER):
+            original = self.record.base
+            return loading.load_tokenizer(
+                original.locate(self.adapter) or self.base, original.revision
+            )
         return loading.load_tokenizer(self.base, self.revision)
 
     def copy_tokenizer_to(self, folder: Path) -> Any:
@@ -42,10 +50,11 @@ class Source:
         return tokenizer
 
     def config(self) -> Any:
-        return loading.load_config(self.base, self.revision)
+        return loading.load_config(self.base, self.revision, **self.config_changes)
 
     def folders(self) -> list[str | Path]:
-        return [self.base, *filter(None, [self.adapter])]
+        recorded = self.record.base.source if self.record else None
+        return [self.base, *filter(None, [self.adapter, recorded])]
 
 
 def resolve(name: StrPath, *, base: str | None = None, **hub_options: Any) -> Source:
@@ -54,19 +63,25 @@ def resolve(name: StrPath, *, base: str | None = None, **hub_options: Any) -> So
     if adapter is None:
         return Source(str(name), hub_options.get("revision"))
     config, record = peft.read_config(adapter), run.read_record(adapter)
-    task = loading.CAUSAL_LM if config.task_type == TaskType.CAUSAL_LM else None
+    task, changes = _TASKS.get(str(config.task_type)), {}
     named, revision = config.base_model_name_or_path, config.revision
     if record:
         named, revision = record.base.locate(adapter), record.base.revision
-        task = record.base.task or task
+        task, changes = record.base.task or task, record.base.config_changes
+        if labels := changes.get("id2label"):  # JSON has only text for keys
+            changes = changes | {"id2label": {int(index): labels[index] for index in labels}}
+        if record.own_base and (adapter / run.BASE_FOLDER / "config.json").exists():
+            named, revision = str(adapter / run.BASE_FOLDER), None
+    elif task == loading.CLASSIFY and (count := peft.stored_label_count(adapter)):
+        changes = {"num_labels": count}
     if base:
-        return Source(base, None, task, adapter, record)
+        return Source(base, None, task, adapter, record, changes)
     if not named or not _could_exist(named):
         raise NibbletuneError(
             f"Cannot find the base model of {name} ({named or 'it names none'}). Put it back, "
             "or name it with `merge --base` or PeftModel.from_pretrained(base, adapter)."
         )
-    return Source(named, revision, task, adapter, record)
+    return Source(named, revision, task, adapter, record, changes)
 
 
 def find_adapter(name: StrPath, **hub_options: Any) -> Path | None:
@@ -89,6 +104,10 @@ def find_adapter(name: StrPath, **hub_options: Any) -> Path | None:
         return None
     for file in (peft.WEIGHTS_FILE, run.RECORD_FILE, *_TOKENIZER_FILES):
         fetch(file)
+    if not Path(name).is_dir() and run.owns_its_base(Path(config).parent):
+        options = {key: value for key, value in hub_options.items() if key != "subfolder"}
+        pattern = Path(hub_options.get("subfolder", ""), run.BASE_FOLDER, "*").as_posix()
+        snapshot_download(str(name), allow_patterns=pattern, **options)
     return Path(config).parent
 
 

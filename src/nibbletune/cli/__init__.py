@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -10,7 +11,7 @@ import typer
 from pydantic import ValidationError
 
 from nibbletune.cli import evaluate, generate, inspect, merge, quantize, train
-from nibbletune.errors import NibbletuneError, log
+from nibbletune.errors import NibbletuneError, log, require_torch
 from nibbletune.progress import console, say
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -41,8 +42,8 @@ class _Notes(logging.Handler):
 
 
 def _describe(error: Exception) -> str:
-    if isinstance(error, MemoryError):
-        return "Out of memory. Try a lower --max-length or a smaller model."
+    if isinstance(error, MemoryError | RuntimeError):
+        return "Out of memory. Try a lower --max-length or --rank, or a smaller model."
     if not isinstance(error, ValidationError):
         return str(error)
     return "; ".join(
@@ -58,8 +59,14 @@ def main(arguments: list[str] | None = None) -> None:
     notes = _Notes()
     log.addHandler(notes)
     try:
+        require_torch(version("torch"))
         app(arguments, prog_name="nibbletune")
-    except (NibbletuneError, ValidationError, OSError, MemoryError) as error:
+    except (NibbletuneError, ValidationError, OSError, MemoryError, RuntimeError) as error:
+        # torch has no class of its own for running out of the CPU's memory.
+        if isinstance(error, RuntimeError) and not re.search(
+            "allocate memory|out of memory", str(error)
+        ):
+            raise
         say(f"error: {_describe(error)}")
         sys.exit(1)
     finally:

@@ -10,14 +10,15 @@ def command(
     prompt_column: shared.Column = None,
     completion_column: shared.Column = None,
     text_column: shared.Column = None,
+    label_column: shared.Column = None,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
     as_json: shared.Json = False,
 ) -> None:
-    """Measure a model's loss on a data file."""
+    """Measure a model's loss on a data file, and a classifier's accuracy."""
     from nibbletune.training.evaluation import evaluate
 
-    columns = Columns(prompt_column, completion_column, text_column)
+    columns = Columns(prompt_column, completion_column, text_column, label_column)
     result = evaluate(
         model, data, columns=columns, max_length=max_length, quant=quant, device=device, dtype=dtype
     )
@@ -25,4 +26,9 @@ def command(
         f"loss {result.loss:.4f}, perplexity {result.perplexity:.2f}, "
         f"over {result.tokens:,} supervised tokens"
     )
+    if result.accuracy is not None:
+        summary = (
+            f"accuracy {result.accuracy:.1%}, macro-F1 {result.macro_f1:.3f}, "
+            f"loss {result.loss:.4f}, over {result.examples:,} examples"
+        )
     shared.report(result, summary, as_json=as_json)

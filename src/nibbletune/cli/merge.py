@@ -6,7 +6,7 @@ from nibbletune.cli import shared
 
 
 def command(
-    adapter: Annotated[str, Argument(help="A run, or a peft LoRA folder.", metavar="ADAPTER")],
+    adapter: Annotated[str, Argument(help="A run, or a peft adapter.", metavar="ADAPTER")],
     out: shared.Out,
     base: Annotated[str | None, Option(help="The base model, if it has moved.")] = None,
     base_quant: Annotated[

@@ -8,14 +8,14 @@ from nibbletune.cli import shared
 def command(
     model: shared.Model,
     out: shared.Out,
-    quant: Annotated[str, Option(help="nf4, fp4 or int8.")] = "nf4",
+    quant: Annotated[str, Option(help="nf4, fp4, int8, nf3 or nf2.")] = "nf4",
     quant_block_size: shared.BlockSize = 64,
     double_quant: shared.DoubleQuant = True,
     device: shared.Device = "auto",
     overwrite: shared.Overwrite = False,
     as_json: shared.Json = False,
 ) -> None:
-    """Write a model as a bitsandbytes checkpoint."""
+    """Write a packed checkpoint. bitsandbytes loads those of 4 and 8 bits."""
     from nibbletune.api.quantizing import quantize_checkpoint
     from nibbletune.hf.quant_config import QuantConfig
 

@@ -12,13 +12,17 @@ _MODEL_HELP = "A Hub name, a model folder, a bitsandbytes checkpoint or a run."
 
 Model = Annotated[str, Argument(help=_MODEL_HELP, metavar="MODEL")]
 ModelOption = Annotated[str, Option(help=_MODEL_HELP)]
-Data = Annotated[Path, Option(help="JSONL of messages, prompt/completion or text; or .txt.")]
+Data = Annotated[
+    Path, Option(help="JSONL of messages, prompt/completion, text or text/label; or .txt.")
+]
 Out = Annotated[Path, Option(help="The folder to write.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a result in --out.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str, Option(help="auto, or a torch device.")]
 Dtype = Annotated[str, Option(help="To compute in: auto, float32, bfloat16 or float16.")]
-Quant = Annotated[str | None, Option(help="nf4, fp4, int8 or none.", show_default="as stored")]
+Quant = Annotated[
+    str | None, Option(help="nf4, fp4, int8, nf3, nf2 or none.", show_default="as stored")
+]
 BlockSize = Annotated[int, Option(help="Weights per scale: a power of two, 32 to 4096.")]
 DoubleQuant = Annotated[bool, Option(help="Quantize the scales too.")]
 MaxLength = Annotated[

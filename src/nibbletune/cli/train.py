@@ -24,22 +24,33 @@ def command(
     out: shared.Out,
     overwrite: shared.Overwrite = False,
     quant: Annotated[
-        str | None, Option(help="nf4, fp4, int8 or none.", show_default="nf4, or as stored")
+        str | None,
+        Option(help="nf4, fp4, int8, nf3, nf2 or none.", show_default="nf4, or as stored"),
     ] = None,
     quant_block_size: shared.BlockSize = _DEFAULT["quant_block_size"],
     double_quant: shared.DoubleQuant = _DEFAULT["double_quant"],
-    task: Annotated[str, Option(help="causal-lm.")] = _DEFAULT["task"],
-    method: Annotated[str, _adapter("lora.")] = _DEFAULT["method"],
+    task: Annotated[
+        str | None, Option(help="causal-lm or classify.", show_default="as stored")
+    ] = None,
+    method: Annotated[str, _adapter("lora, dora, oft or boft.")] = _DEFAULT["method"],
     rank: Annotated[int, _adapter("The rank of the update.")] = _DEFAULT["rank"],
     alpha: Annotated[float | None, _adapter("The scale is alpha/rank.", "twice the rank")] = None,
     rslora: Annotated[bool, _adapter("Scale by alpha/sqrt(rank).")] = _DEFAULT["rslora"],
-    dropout: Annotated[float, _adapter("On the adapter's input.")] = _DEFAULT["dropout"],
+    dropout: Annotated[float, _adapter("On the input, or on a rotation's blocks.")] = _DEFAULT[
+        "dropout"
+    ],
     targets: Annotated[str, _adapter("Names, as q_proj,v_proj; or a regex.")] = _DEFAULT["targets"],
-    init: Annotated[str, _adapter("default or gaussian.")] = _DEFAULT["init"],
+    init: Annotated[str, _adapter("default, gaussian or loftq.")] = _DEFAULT["init"],
+    loftq_iters: Annotated[int, _adapter("Rounds of packing and fitting.")] = _DEFAULT[
+        "loftq_iters"
+    ],
+    oft_block_size: Annotated[int, _adapter("For oft and boft.")] = _DEFAULT["oft_block_size"],
+    butterfly_factor: Annotated[int, _adapter("For boft.")] = _DEFAULT["butterfly_factor"],
     eval_data: Annotated[Path | None, Option(help="Scored after the last step.")] = None,
     prompt_column: shared.Column = None,
     completion_column: shared.Column = None,
     text_column: shared.Column = None,
+    label_column: shared.Column = None,
     max_length: shared.MaxLength = None,
     shuffle: Annotated[bool, _steps("A new order each epoch.")] = _DEFAULT["shuffle"],
     batch_size: Annotated[int | None, _steps("Examples per step.", str(DEFAULT_BATCH_SIZE))] = None,
@@ -67,4 +78,6 @@ def command(
         f"{result.tokens_per_second:,.0f} tokens/s, {result.peak_memory_mb:,.0f} MB at most"
         + "".join(f", {name} loss {loss:.3f}" for name, loss in losses.items() if loss is not None)
     )
+    if result.eval_accuracy is not None:
+        summary += f", held-out accuracy {result.eval_accuracy:.1%}"
     shared.report(result, summary, as_json=as_json)

@@ -25,6 +25,7 @@ from nibbletune.errors import NibbletuneError, log
 class Example:
     tokens: torch.Tensor
     supervised: torch.Tensor  # never the first token: nothing precedes it
+    label: int | None = None  # a classifier's one target, in place of tokens
 
     @classmethod
     def of(cls, tokens: list[int], supervised: list[bool]) -> "Example":
@@ -36,7 +37,7 @@ class Example:
 
     @property
     def targets(self) -> int:
-        return int(self.supervised.sum())
+        return int(self.supervised.sum()) if self.label is None else 1
 
 
 @dataclass
@@ -45,6 +46,9 @@ class Dataset:
     examples: list[Example] = field(default_factory=list)
     truncated: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
+
+    def highest_token(self) -> int:
+        return max(int(example.tokens.max()) for example in self.examples)
 
     def summary(self) -> str:
         tokens = sum(len(example) for example in self.examples)
@@ -156,7 +160,8 @@ class _Encoder:
                     yield window, [True] * len(window)
 
     def _conversation(self, messages: Messages) -> tuple[list[int], list[bool]]:
-        last = max(index for index, turn in enumerate(messages) if turn["role"] == "assistant")
+        answered = [turn["role"] == "assistant" and turn["content"].strip() for turn in messages]
+        last = max(index for index, answer in enumerate(answered) if answer)
         text, answers = self.chat.render_with_answers(messages[: last + 1])
         encoded = _tokens(self.tokenizer, text, special=False)
         return encoded.input_ids, _touches(encoded.offset_mapping, answers)
@@ -165,6 +170,12 @@ class _Encoder:
         text = prompt + answer
         tokens, offsets = _plain_tokens(self.tokenizer, text)
         supervised = _touches(offsets, [(len(prompt), len(text))])
+        head = _plain_tokens(self.tokenizer, prompt)[0]
+        if prompt and tokens[: len(head)] != head:
+            # A token spans the join, and generation will start from the prompt's own tokens.
+            apart = head + _tokens(self.tokenizer, answer, special=False).input_ids
+            if self.tokenizer.decode(apart) == self.tokenizer.decode(tokens):
+                tokens, supervised = apart, [index >= len(head) for index in range(len(apart))]
         if tokens[-1:] == [self.tokenizer.eos_token_id]:
             return tokens, supervised
         return [*tokens, self.tokenizer.eos_token_id], [*supervised, True]

@@ -35,7 +35,13 @@ class Stream:
     text: str
 
 
-Record = Conversation | Exchange | Text | Stream
+@dataclass(frozen=True)
+class Labelled:
+    text: str
+    label: str
+
+
+Record = Conversation | Exchange | Text | Stream | Labelled
 
 
 @dataclass(frozen=True)
@@ -45,10 +51,11 @@ class Columns:
     prompt: str | None = None
     completion: str | None = None
     text: str | None = None
+    label: str | None = None  # set whenever rows are to be classified
 
     def __post_init__(self) -> None:
-        if self.text and (self.prompt or self.completion):
-            raise NibbletuneError("Name either a text column, or prompt and completion columns.")
+        if (self.text or self.label) and (self.prompt or self.completion):
+            raise NibbletuneError("Name either text and label, or prompt and completion columns.")
 
 
 def read_records(path: Path, columns: Columns) -> Iterator[tuple[str, Record]]:
@@ -88,6 +95,12 @@ def _parse_line(line: str, columns: Columns, place: str) -> Record:
 
 def _record(value: object, columns: Columns) -> Record:
     row = _fields(value, "the row")
+    if columns.label:
+        key = columns.label.strip().lower()
+        label = json.dumps(row[key]) if isinstance(row.get(key), bool) else _text(row, key)
+        return Labelled(_text(row, columns.text or "text"), label.strip())
+    if row.get("system"):
+        raise NibbletuneError("a 'system' column is not read. Make it the first of 'messages'.")
     named = columns != Columns()
     if not named and row.get("messages") is not None:
         return Conversation(_messages(row))
@@ -134,6 +147,11 @@ def _messages(row: dict[str, Any]) -> list[dict[str, str]]:
     turns = [_fields(turn, "each message") for turn in row["messages"]]
     if any(fields.get(name) for fields in (row, *turns) for name in _TOOL_FIELDS):
         raise NibbletuneError("tools and function calls are not supported.")
+    if any(
+        turn.get("reasoning_content") or turn.get("weight", "1") not in ("1", "1.0", None)
+        for turn in turns
+    ):
+        raise NibbletuneError("a message's 'weight' or 'reasoning_content' is not supported.")
     messages = [
         {"role": _text(turn, "role").strip().lower(), "content": _text(turn, "content")}
         for turn in turns

@@ -1,7 +1,8 @@
-"""bitsandbytes checkpoints: the tensors of one layer, and `quantization_config`."""
+"""bitsandbytes checkpoints, and our extension of them: a layer's tensors, and the config."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -9,10 +10,14 @@ import torch
 from nibbletune.errors import NibbletuneError
 from nibbletune.kernels import codebooks
 from nibbletune.kernels.operands import NESTED_BLOCK_SIZE, NestedScales
+from nibbletune.quant.layers import PackedLayer, is_linear
 from nibbletune.quant.spec import QuantSpec
 from nibbletune.quant.tensor import PackedTensor, require_finite
 
+OWN_METHOD = "nibbletune"  # for what bitsandbytes cannot load (docs/formats.md)
+_OWN_VERSION = 1
 _STATE = "weight.quant_state.bitsandbytes__"
+_OWN_STATE = f"weight.quant_state.{OWN_METHOD}"
 
 # After the layer's name and a dot.
 LAYER_KEYS = (
@@ -23,6 +28,7 @@ LAYER_KEYS = (
     "weight.nested_quant_map",
     f"{_STATE}nf4",
     f"{_STATE}fp4",
+    _OWN_STATE,
     "SCB",
     "weight_format",
 )
@@ -67,7 +73,24 @@ def write_layer(weight: PackedTensor, storage_dtype: torch.dtype) -> dict[str, t
         state["nested_dtype"] = "float32"
         state["nested_offset"] = weight.nested.offset.item()
     encoded = list(json.dumps(state).encode())
-    return tensors | {_STATE + weight.type: torch.tensor(encoded, dtype=torch.uint8)}
+    key = _STATE + weight.type if weight.bits == 4 else _OWN_STATE
+    return tensors | {key: torch.tensor(encoded, dtype=torch.uint8)}
+
+
+def write_layers(
+    layers: Mapping[str, PackedLayer], storage_dtype: torch.dtype = torch.uint8
+) -> dict[str, torch.Tensor]:
+    return {
+        f"{name}.{key}": tensor
+        for name, layer in layers.items()
+        for key, tensor in write_layer(layer.packed, storage_dtype).items()
+    }
+
+
+def can_hold(layers: Collection[PackedLayer]) -> bool:
+    """Whether bitsandbytes could load these."""
+    types = {layer.quant_type for layer in layers}
+    return len(types) <= 1 and types <= {"nf4", "fp4", "int8"} and all(map(is_linear, layers))
 
 
 def is_packed_layer(tensors: Mapping[str, torch.Tensor]) -> bool:
@@ -96,7 +119,7 @@ def _read_int8(tensors: Mapping[str, torch.Tensor], dtype: torch.dtype) -> Packe
 
 
 def _read_nibbles(tensors: Mapping[str, torch.Tensor]) -> PackedTensor:
-    state_key = next((key for key in tensors if key.startswith(_STATE)), "weight.quant_state")
+    state_key = next((key for key in tensors if key.startswith(_STATE)), _OWN_STATE)
     state = json.loads(bytes(tensors[state_key].tolist()))
     scales, nested = tensors["weight.absmax"], None
     if "nested_offset" in state:
@@ -132,6 +155,22 @@ def read_config(config: Mapping[str, Any]) -> QuantSpec:
         storage_dtype=_dtype(config.get("bnb_4bit_quant_storage", "uint8")),
         skip_modules=skip_modules,
     )
+
+
+def read_own_config(config: Mapping[str, Any]) -> QuantSpec:
+    if config.get("format_version", _OWN_VERSION) > _OWN_VERSION:
+        raise NibbletuneError("This checkpoint has a newer layout. Upgrade nibbletune.")
+    settings = {
+        field.name: config[field.name] for field in fields(QuantSpec) if field.name in config
+    }
+    settings["storage_dtype"] = _dtype(config.get("storage_dtype", "uint8"))
+    return QuantSpec(**settings)
+
+
+def write_own_config(spec: QuantSpec) -> dict[str, Any]:
+    settings = {field.name: getattr(spec, field.name) for field in fields(QuantSpec)}
+    head = {"quant_method": OWN_METHOD, "format_version": _OWN_VERSION}
+    return head | settings | {"storage_dtype": _name(spec.storage_dtype)}
 
 
 def compute_dtype(config: Mapping[str, Any]) -> torch.dtype | None:

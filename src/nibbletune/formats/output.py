@@ -1,12 +1,13 @@
 """Writing a result into a folder without losing what was there."""
 
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nibbletune.errors import NibbletuneError, some_of
-from nibbletune.formats import peft, run
+from nibbletune.formats import diffusers, peft, run
 
 # Left beside a new result, any of these would be read as part of it.
 _RESULT_FILES = (
@@ -14,6 +15,8 @@ _RESULT_FILES = (
     run.METRICS_FILE,
     peft.CONFIG_FILE,
     "adapter_model.*",
+    diffusers.WEIGHTS_FILE,
+    "additional_chat_templates",
     "config.json",
     "generation_config.json",
     "model.safetensors*",
@@ -29,7 +32,8 @@ _RESULT_FILES = (
 
 
 def _result_files(folder: Path) -> list[Path]:
-    return [path for pattern in _RESULT_FILES for path in folder.glob(pattern)]
+    patterns = (*_RESULT_FILES, *[run.BASE_FOLDER] * run.owns_its_base(folder))
+    return [path for pattern in patterns for path in folder.glob(pattern)]
 
 
 @contextmanager
@@ -41,7 +45,10 @@ def staged(folder: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as stage:
             yield Path(stage)
             for path in list(Path(stage).iterdir()):
-                path.replace(folder / path.name)
+                target = folder / path.name
+                if target.is_dir() or (path.is_dir() and target.exists()):
+                    target.replace(path.with_name(f".old-{path.name}"))  # a rename would refuse
+                path.replace(target)
     finally:
         if not existed:
             with suppress(OSError):
@@ -66,4 +73,4 @@ def new_result(folder: Path, *, overwrite: bool, inputs: Iterable[str | Path]) -
         written = {path.name for path in stage.iterdir()}
     for path in old:
         if path.name not in written:
-            path.unlink(missing_ok=True)
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)

@@ -1,15 +1,17 @@
 """peft adapter folders."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, fields
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, fields, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from nibbletune.adapters.config import LoraConfig
+from nibbletune.adapters.config import CONFIG_CLASSES, AdapterConfig, BOFTConfig, LoraConfig
 from nibbletune.errors import NibbletuneError
 
 CONFIG_FILE = "adapter_config.json"
@@ -29,33 +31,55 @@ _INERT_OPTIONS = {
 _INITS_THAT_LEAVE_THE_BASE = ("eva", "orthogonal")
 
 
-def write_adapter(folder: Path, config: LoraConfig, tensors: Mapping[str, torch.Tensor]) -> None:
+def write_adapter(folder: Path, config: AdapterConfig, tensors: Mapping[str, torch.Tensor]) -> None:
+    if isinstance(config, LoraConfig) and config.loftq_config:  # or peft would run LoftQ again
+        config = replace(config, init_lora_weights=True, loftq_config=None)
     options = asdict(config) | {
-        "peft_type": "LORA",
+        "peft_type": config.peft_type,
         "peft_version": _CONVENTIONS_OF,
         "inference_mode": True,
     }
-    stored = {_KEY_PREFIX + key: t.detach().cpu().contiguous() for key, t in tensors.items()}
+    options.pop("loftq_config", None)
+    # Copies, since a file cannot hold one tensor under two names.
+    stored = {
+        _KEY_PREFIX + key: tensor.detach().to(
+            "cpu", memory_format=torch.contiguous_format, copy=True
+        )
+        for key, tensor in tensors.items()
+    }
     save_file(stored, folder / WEIGHTS_FILE, metadata={"format": "pt"})
     # Keys stay unsorted: the first rank or alpha pattern to match wins. Sets become lists.
     (folder / CONFIG_FILE).write_text(json.dumps(options, indent=2, default=sorted) + "\n")
 
 
-def read_config(folder: Path) -> LoraConfig:
+def read_config(folder: Path) -> AdapterConfig:
     path = folder / CONFIG_FILE
     try:
         options = dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         raise NibbletuneError(f"{path} is not an adapter config: {error}") from None
-    if (method := options.pop("peft_type", None)) != "LORA":
-        raise NibbletuneError(f"{folder} holds a {method} adapter; only LoRA is implemented.")
+    method = str(options.pop("peft_type", None))
+    if method not in CONFIG_CLASSES:
+        raise NibbletuneError(
+            f"{folder} holds a {method} adapter; nibbletune reads LoRA, DoRA, OFT and BOFT."
+        )
     if options.get("init_lora_weights") in _INITS_THAT_LEAVE_THE_BASE:
         options["init_lora_weights"] = True
-    known = {field.name for field in fields(LoraConfig)}
+    if options.get("init_lora_weights") == "loftq":
+        raise NibbletuneError(
+            f"{folder} is right only on the base that peft's LoftQ made for it. Load that base, "
+            f"and set init_lora_weights to true in {CONFIG_FILE}."
+        )
+    options.pop("loftq_config", None)
+    if method == "OFT":
+        _require_current_oft(options, folder)
+    known = {field.name for field in fields(CONFIG_CLASSES[method])}
     if used := [key for key in options.keys() - known - _INERT_OPTIONS if options[key]]:
         raise NibbletuneError(f"{path}: nibbletune does not implement {', '.join(sorted(used))}.")
     try:
-        return LoraConfig(**{key: value for key, value in options.items() if key in known})
+        return CONFIG_CLASSES[method](
+            **{key: value for key, value in options.items() if key in known}
+        )
     except (NibbletuneError, TypeError) as error:
         raise NibbletuneError(f"{path}: {error}") from None
 
@@ -69,6 +93,58 @@ def read_tensors(folder: Path) -> dict[str, torch.Tensor]:
             "save the adapter again as safetensors."
         )
     try:
-        return {key.removeprefix(_KEY_PREFIX): tensor for key, tensor in load_file(path).items()}
+        return without_prefix(load_file(path))
     except SafetensorError as error:
         raise NibbletuneError(f"{path} is damaged or cut short: {error}") from None
+
+
+def _require_current_oft(options: Mapping[str, Any], folder: Path) -> None:
+    release = tuple(int(part) for part in re.findall(r"\d+", str(options.get("peft_version")))[:2])
+    if "oft_block_size" not in options or (options.get("use_cayley_neumann") and release < (0, 18)):
+        raise NibbletuneError(
+            f"{folder} is from a peft before 0.18, whose OFT computed something else. "
+            "Merge it with that release."
+        )
+
+
+def as_its_tensors_say(config: AdapterConfig, tensors: Mapping[str, torch.Tensor]) -> AdapterConfig:
+    """Without its CUDA extension, peft trains one butterfly factor, whatever the config says."""
+    factors = {len(tensor) for key, tensor in tensors.items() if key.endswith(".boft_R")}
+    if isinstance(config, BOFTConfig) and factors == {1}:
+        return replace(config, boft_n_butterfly_factor=1)
+    return config
+
+
+def is_adapter_state(state: Mapping[str, Any]) -> bool:
+    return bool(state) and all(key.startswith(_KEY_PREFIX) for key in state)
+
+
+def without_prefix(state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {key.removeprefix(_KEY_PREFIX): tensor for key, tensor in state.items()}
+
+
+def wrapped_key(name: str, *, token_rows: bool) -> str:
+    """The key of a base's own tensor, in a layer that has an adapter."""
+    layer, _, part = name.rpartition(".")
+    return f"{layer}{'.token_adapter' * token_rows}.base_layer.{part}"
+
+
+def unwrapped_key(key: str) -> str:
+    return re.sub(r"(\.token_adapter)?\.base_layer(?=\.\w+$)", "", key)
+
+
+def stored_label_count(folder: Path) -> int | None:
+    """The height of a classifier's last layer. peft does not record the labels."""
+    last_layer = re.compile(r"(classifier|classifier\.out_proj|score)\.weight")
+    tensors = read_tensors(folder)
+    return next((len(tensors[key]) for key in tensors if last_layer.fullmatch(key)), None)
+
+
+def write_trainer_index(folder: Path, subfolder: str, model_keys: Iterable[str]) -> None:
+    """Trainer resumes a model that is not peft's from the files that this index names.
+
+    It lists every key, or Trainer would warn that the frozen base is missing.
+    """
+    weight_map = dict.fromkeys(model_keys, Path(subfolder, WEIGHTS_FILE).as_posix())
+    index = json.dumps({"metadata": {}, "weight_map": weight_map})
+    (folder / "model.safetensors.index.json").write_text(index)

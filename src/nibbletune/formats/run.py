@@ -12,6 +12,7 @@ from nibbletune.errors import NibbletuneError
 
 RECORD_FILE = "nibbletune.json"
 METRICS_FILE = "metrics.jsonl"
+BASE_FOLDER = "base"
 FORMAT_VERSION = 1
 
 
@@ -21,6 +22,8 @@ class BaseRecord(BaseModel):
     revision: str | None = None
     fingerprint: str | None = None
     task: str | None = None
+    architecture: str | None = None  # the class that the adapter was trained on
+    config_changes: dict[str, Any] = {}  # to the stored config: labels, a rope factor and the like
 
     def locate(self, run: Path) -> str | None:
         """Prefers the neighbouring folder only when the recorded one is gone."""
@@ -43,6 +46,7 @@ class QuantRecord(BaseModel):
     block_size: int
     double_quant: bool
     skip_modules: list[str]
+    layer_types: list[str] = ["linear"]
     packed_hash: str
 
 
@@ -50,6 +54,7 @@ class RunRecord(BaseModel):
     format_version: int = FORMAT_VERSION
     written_by: str = Field(default_factory=lambda: f"nibbletune {version('nibbletune')}")
     base: BaseRecord
+    own_base: bool = False  # the packed base is in BASE_FOLDER, and cannot be derived again
     quantization: QuantRecord | None
     settings: dict[str, Any] | None = None
 
@@ -73,3 +78,16 @@ def read_record(folder: Path) -> RunRecord | None:
         f"{path} has format {stored['format_version']}, and this release reads up to "
         f"{FORMAT_VERSION}. Upgrade nibbletune."
     )
+
+
+def owns_its_base(folder: Path) -> bool:
+    try:
+        record = read_record(folder)
+    except NibbletuneError:
+        return False
+    return bool(record and record.own_base)
+
+
+def require_room_for_base(folder: Path) -> None:
+    if (folder / BASE_FOLDER).exists() and not owns_its_base(folder):
+        raise NibbletuneError(f"{folder / BASE_FOLDER} is in the way of this adapter's own base.")

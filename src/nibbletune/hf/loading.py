@@ -15,11 +15,11 @@ from transformers.utils.hub import extract_commit_hash
 
 from nibbletune.errors import NibbletuneError, log, some_of
 from nibbletune.formats.run import BaseRecord
-from nibbletune.hf import quantizer  # noqa: F401  (registers the plug-in)
+from nibbletune.hf.loaded_models import dequantize_model
 from nibbletune.hf.quant_config import QuantConfig, adopt_stored_quantization
 from nibbletune.quant.tensor import require_finite
 
-CAUSAL_LM = "causal-lm"
+CAUSAL_LM, CLASSIFY = "causal-lm", "classify"
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 _SAMPLED_VALUES = 4096
 
@@ -34,6 +34,7 @@ def load_base(
     task: str | None,
     device: torch.device,
     dtype: torch.dtype | None,
+    architecture: str | None = None,
     **options: Any,
 ) -> tuple[Any, BaseRecord]:
     """A dtype of None keeps the stored one."""
@@ -50,7 +51,7 @@ def load_base(
 
     try:
         with _reading_tensor_by_tensor() as files:
-            model, report = _model_class(config, task).from_pretrained(
+            model, report = _model_class(config, task, architecture).from_pretrained(
                 source, config=config, dtype=dtype or "auto", output_loading_info=True, **options
             )
     except SafetensorError as error:
@@ -58,18 +59,26 @@ def load_base(
     except OSError as error:
         hint = " Pickled .bin weights are not loaded." * ("model.safetensors" in str(error))
         raise NibbletuneError(f"Cannot load {source}: {error}{hint}") from error
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    misshapen = sorted(name for name, *_ in report["mismatched_keys"])
+    if task == CLASSIFY or architecture:  # the head may be new: an adapter trains or brings it
+        backbone = f"{model.base_model_prefix}."
+        missing, misshapen = (
+            [key for key in keys if key.startswith(backbone) and ".pooler." not in key]
+            for keys in (missing, misshapen)
+        )
+    if missing:
         raise NibbletuneError(
             f"{source} has no weights for {some_of(missing)}, which {type(model).__name__} needs."
         )
-    if misshapen := sorted(name for name, *_ in report["mismatched_keys"]):
+    if misshapen:
         raise NibbletuneError(f"{source}: config.json gives other shapes for {some_of(misshapen)}.")
     for name, weight in model.named_parameters():
         if weight.is_floating_point() and not weight.is_meta:
             require_finite(weight, f"{name} (as {weight.dtype})")
     if stored and quant == "none":
         log.warning(f"{source} is stored as {stored.type}; using its decoded weights as floats.")
-        model.dequantize(model.dtype)
+        dequantize_model(model)
 
     is_local = Path(source).is_dir()
     return model, BaseRecord(
@@ -85,7 +94,7 @@ def load_tokenizer(source: str, revision: str | None = None) -> Any:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             source, revision=revision, trust_remote_code=False
         )
-    except (OSError, ValueError) as error:
+    except Exception as error:  # a damaged file can raise any kind
         raise NibbletuneError(f"Cannot load a tokenizer from {source}: {error}") from error
     # Given a folder with no tokenizer files, transformers can build one with no words in it.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
@@ -93,8 +102,8 @@ def load_tokenizer(source: str, revision: str | None = None) -> Any:
     return tokenizer
 
 
-def load_config(source: str, revision: str | None = None) -> Any:
-    return _load_config(source, {"revision": revision, "trust_remote_code": False})[0]
+def load_config(source: str, revision: str | None = None, **options: Any) -> Any:
+    return _load_config(source, {"revision": revision, "trust_remote_code": False, **options})[0]
 
 
 def context_length(config: Any) -> int | None:
@@ -112,19 +121,23 @@ def _load_config(source: str, options: dict[str, Any]) -> tuple[Any, dict[str, A
         config, unused = transformers.AutoConfig.from_pretrained(
             source, return_unused_kwargs=True, **options
         )
-    except (OSError, ValueError) as error:
+    except Exception as error:  # a damaged file can raise any kind
         raise NibbletuneError(f"Cannot load {source}: {error}") from error
     return config, {key: value for key, value in unused.items() if key in options} | shared
 
 
-def _model_class(config: Any, task: str | None) -> Any:
+def _model_class(config: Any, task: str | None, architecture: str | None) -> Any:
+    if task == CLASSIFY:
+        if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            raise NibbletuneError(f"transformers has no classifier for {config.model_type} models.")
+        return transformers.AutoModelForSequenceClassification
     if task not in (None, CAUSAL_LM):
         raise NibbletuneError(
-            f"Unknown task '{task}'. Choose '{CAUSAL_LM}', or None for as stored."
+            f"Unknown task '{task}'. Choose '{CAUSAL_LM}', '{CLASSIFY}', or None for as stored."
         )
-    stored = (config.architectures or [""])[0]
+    stored = architecture or (config.architectures or [""])[0]
     remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    if task is None and hasattr(transformers, stored):
+    if task is None and hasattr(getattr(transformers, stored, None), "from_pretrained"):
         return getattr(transformers, stored)
     if remote or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForCausalLM

@@ -85,12 +85,19 @@ def why_not_packed(model: Any) -> str | None:
             return None
         reason = "one example would affect the next"
 
+    require_causal(model)
+    return reason
+
+
+@torch.no_grad()
+def require_causal(model: Any) -> None:
+    tokens = _tokens(model)
     changed = torch.cat([tokens[:2], tokens[2:] + 1])
-    if not _close(run_alone(model, changed).logits[0, :2], alone[:2], model.dtype):
+    first, second = (run_alone(model, row).logits[0, :2] for row in (tokens, changed))
+    if not _close(first, second, model.dtype):
         raise NibbletuneError(
             f"{model.name_or_path} is not a causal language model: its tokens see later ones."
         )
-    return reason
 
 
 def longest_shared_row(model: Any) -> int | None:

@@ -12,7 +12,7 @@ from nibbletune.errors import NibbletuneError
 from nibbletune.formats import bitsandbytes
 from nibbletune.quant.spec import QuantSpec
 
-METHOD = "nibbletune"
+METHOD = bitsandbytes.OWN_METHOD
 
 
 def _fields_of(spec: QuantSpec) -> dict[str, Any]:
@@ -23,20 +23,24 @@ def _fields_of(spec: QuantSpec) -> dict[str, Any]:
 class QuantConfig(QuantSpec, QuantizationConfigMixin):
     """How to quantize. Also works as `from_pretrained(..., quantization_config=...)`.
 
-    In memory it selects our quantizer. In config.json it is written as bitsandbytes' settings.
+    In memory it selects our quantizer. In config.json it is written as bitsandbytes' settings,
+    if bitsandbytes can load the result.
     """
 
     quant_method = METHOD
     _compute_dtype = torch.float32
+    _for_bitsandbytes = False  # known once there are packed layers
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> Self:
-        if bitsandbytes.is_config(config):
-            return cls(**_fields_of(bitsandbytes.read_config(config)))
-        return cls(**{key: value for key, value in config.items() if key != "quant_method"})
+        theirs = bitsandbytes.is_config(config)
+        read = bitsandbytes.read_config if theirs else bitsandbytes.read_own_config
+        return cls(**_fields_of(read(config)))
 
     def to_dict(self) -> dict[str, Any]:
-        return bitsandbytes.write_config(self, self._compute_dtype)
+        if self._for_bitsandbytes:
+            return bitsandbytes.write_config(self, self._compute_dtype)
+        return bitsandbytes.write_own_config(self)
 
 
 def as_quant_config(quant: object) -> QuantConfig:
@@ -64,11 +68,11 @@ def adopt_stored_quantization(model_config: Any) -> QuantConfig | None:
     stored = getattr(model_config, "quantization_config", None)
     if not stored:
         return None
-    if not bitsandbytes.is_config(stored):
+    if not bitsandbytes.is_config(stored) and stored.get("quant_method") != METHOD:
         raise NibbletuneError(
             f"This checkpoint is quantized with {stored.get('quant_method')}. "
             "nibbletune reads float and bitsandbytes checkpoints; use the model's float original."
         )
     config = QuantConfig.from_dict(stored)
-    model_config.quantization_config = {"quant_method": METHOD, **_fields_of(config)}
+    model_config.quantization_config = config.to_dict()
     return config

@@ -5,6 +5,7 @@ packed, and a layer that the checkpoint lacks stays float and is initialised as 
 """
 
 import re
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -15,15 +16,17 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from nibbletune.errors import NibbletuneError, log, some_of
 from nibbletune.formats import bitsandbytes
 from nibbletune.hf.quant_config import METHOD, QuantConfig, as_quant_config
+from nibbletune.kernels.operands import BITS
 from nibbletune.quant import model as layers
 from nibbletune.quant.layers import (
-    PackedLinear,
-    is_conv1d,
-    is_plain_linear,
+    as_matrix,
+    plain_type,
     replace_module,
+    unpacked,
     weight_of,
+    with_packed_weight,
 )
-from nibbletune.quant.spec import is_skipped
+from nibbletune.quant.spec import is_skipped, report_unused_skips
 from nibbletune.quant.tensor import PackedTensor, quantize_tensor
 
 _KEYS_BY_PATTERN = {rf"\.{re.escape(key)}$": key for key in bitsandbytes.LAYER_KEYS}
@@ -46,12 +49,18 @@ class Quantizer(HfQuantizer):
         skipped = self.get_modules_to_not_convert(
             model, self.quantization_config.skip_modules, list(model._keep_in_fp32_modules or ())
         )
-        self.chosen = [name for name in layers.float_layers(model) if not is_skipped(name, skipped)]
+        ties = getattr(model, "all_tied_weights_keys", None) or {}
+        self.chosen = [
+            name
+            for name in layers.float_layers(model, self.quantization_config.layer_types)
+            if not is_skipped(name, skipped) and f"{name}.weight" not in (*ties, *ties.values())
+        ]
         return self.chosen
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         chosen = self.choose_layers(model)
         if not self.pre_quantized:
+            report_unused_skips(self.quantization_config.skip_modules, dict(model.named_modules()))
             # The loader would first cast these to the compute dtype, which differs between
             # machines and would change the packed bytes.
             uncast = dict.fromkeys(rf"^{re.escape(name)}\.weight$" for name in chosen)
@@ -66,18 +75,27 @@ class Quantizer(HfQuantizer):
         if conversions := getattr(model, "_weight_conversions", None):
             # Saving runs these in reverse, but our tensors are already in their stored form.
             model._weight_conversions = [c for c in conversions if not _is_ours(c)]
-        packed, left = layers.packed_layers(model), list(layers.float_layers(model))
-        config = self.quantization_config
-        config._compute_dtype = model.dtype
-        if packed and config.type != "int8":
-            config.block_size = next(iter(packed.values())).block_size
-        if set(self.chosen) != set(packed):  # bitsandbytes goes by the config, not by the keys
-            config.skip_modules = layers.skip_entries(left, list(packed))
+        self.describe(model)
         report_weights_left_in_float(model)
+
+    def describe(self, model: Any) -> None:
+        """Makes the config say what the model's layers now are."""
+        config, packed = self.quantization_config, layers.packed_layers(model)
+        config._compute_dtype = model.dtype
+        config._for_bitsandbytes = bitsandbytes.can_hold(packed.values())
+        if first := next(iter(packed.values()), None):
+            config.type, config.layer_types = first.quant_type, layers.packed_types(model)
+            if config.type != "int8":
+                config.block_size, config.double_quant = first.block_size, first.double_quant
+        if set(self.chosen) != set(packed) or config.skip_modules is not None:
+            # bitsandbytes goes by the config, not by the keys.
+            left = list(layers.float_layers(model, config.layer_types))
+            config.skip_modules = layers.skip_entries(left, list(packed))
+        model.num_parameters = partial(_num_parameters, model)
 
     @property
     def quantized_element_size(self) -> float:
-        return 1 if self.quantization_config.type == "int8" else 0.5
+        return BITS[self.quantization_config.type] / 8
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         name, _, part = param_name.rpartition(".")
@@ -95,14 +113,12 @@ class Quantizer(HfQuantizer):
         return True
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
-        state = model.state_dict()
-        for name, layer in layers.packed_layers(model).items():
+        state, packed = model.state_dict(), layers.packed_layers(model)
+        for name, layer in packed.items():
             for part, _ in layer.named_parameters():
                 if part != "bias":
                     del state[f"{name}.{part}"]
-            stored = bitsandbytes.write_layer(layer.packed, self.quantization_config.storage_dtype)
-            state.update({f"{name}.{key}": tensor for key, tensor in stored.items()})
-        return state, {}
+        return state | bitsandbytes.write_layers(packed, self.quantization_config.storage_dtype), {}
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         layers.dequantize_layers(model, dtype or model.dtype)
@@ -110,6 +126,7 @@ class Quantizer(HfQuantizer):
 
     def remove_quantization_config(self, model: Any) -> None:
         super().remove_quantization_config(model)
+        vars(model).pop("num_parameters", None)
         for module in model.modules():
             if hasattr(module, "config"):
                 vars(module.config).pop("_is_quantized", None)
@@ -152,20 +169,19 @@ class _LoadStep(ConversionOps):
 
 def _install(model: nn.Module, name: str, weight: PackedTensor) -> None:
     layer = model.get_submodule(name)
-    if not is_plain_linear(layer) or weight_of(layer).shape != weight.shape:
+    if not plain_type(layer) or weight_of(layer).shape != weight.shape:
         raise NibbletuneError(
             f"{name}.weight is {list(weight.shape)} in the checkpoint, which does not fit "
             f"the layer that config.json describes: {layer}."
         )
-    replace_module(model, name, PackedLinear(weight, layer))
+    replace_module(model, name, with_packed_weight(layer, weight))
 
 
 class _Quantize(_LoadStep):
     def load(self, model: nn.Module, name: str, inputs: dict[str, Any]) -> PackedTensor:
         (weight,) = inputs.values()
         weight = weight[0] if isinstance(weight, list) else weight
-        if is_conv1d(model.get_submodule(name)):
-            weight = weight.T
+        weight = as_matrix(model.get_submodule(name), weight)
         spec = self.hf_quantizer.quantization_config
         return quantize_tensor(weight, spec, f"{name}.weight")
 
@@ -187,12 +203,15 @@ def _is_ours(conversion: object) -> bool:
     return any(isinstance(step, _LoadStep) for step in getattr(conversion, "operations", ()))
 
 
-def quantize_loaded_model(model: Any, config: QuantConfig) -> None:
-    """Leaves a transformers model as if it had been quantized while loading."""
-    quantizer = Quantizer(config, pre_quantized=False)
-    layers.quantize_layers(model, quantizer.choose_layers(model), config)
-    model.is_quantized, model.quantization_method, model.hf_quantizer = True, METHOD, quantizer
-    quantizer.postprocess_model(model)
+def _num_parameters(
+    model: Any, only_trainable: bool = False, exclude_embeddings: bool = False
+) -> int:
+    """transformers' own would count the bytes of a packed weight."""
+    tables = [m for m in model.modules() if isinstance(unpacked(m), nn.Embedding)]
+    whole, left_out = map(
+        layers.count_parameters, (model, nn.ModuleList(tables * exclude_embeddings))
+    )
+    return whole.trainable - left_out.trainable if only_trainable else whole.total - left_out.total
 
 
 def report_weights_left_in_float(model: nn.Module) -> None:
@@ -200,15 +219,15 @@ def report_weights_left_in_float(model: nn.Module) -> None:
     left = {
         f"{name}.{part}": weight.numel()
         for name, module in model.named_modules()
-        if not (is_plain_linear(module) or isinstance(module, nn.Embedding))
+        if not (plain_type(module) == "linear" or isinstance(module, nn.Embedding))
         for part, weight in module.named_parameters(recurse=False)
         if weight.dim() > 1 and weight.is_floating_point()
     }
     count = layers.count_parameters(model)
     if sum(left.values()) > count.total / 20:
         log.warning(
-            f"{sum(left.values()) / count.total:.0%} of the weights stay in float, because only "
-            f"Linear and Conv1D layers are quantized: {some_of(left, shown=3)}."
+            f"{sum(left.values()) / count.total:.0%} of the weights stay in float, because "
+            f"QuantConfig.layer_types does not cover them: {some_of(left, shown=3)}."
         )
     elif not count.quantized:
         log.warning("No layer was quantized: all of them are skipped.")

@@ -9,6 +9,7 @@ from nibbletune.kernels.operands import (
     LogitTransform,
     Packed,
     Projection,
+    Term,
 )
 from nibbletune.kernels.recompute import recomputable
 
@@ -18,6 +19,7 @@ __all__ = [
     "LogitTransform",
     "Packed",
     "Projection",
+    "Term",
     "backend_for",
     "cpu_multiplies_bfloat16",
     "linear_cross_entropy",

@@ -89,6 +89,10 @@ class Softmax(ctypes.Structure):
     _fields_ = _fields(**dict.fromkeys(SOFTMAX_ARRAYS, c_void_p), scale=c_float, softcap=c_float)
 
 
+class Blocks(ctypes.Structure):
+    _fields_ = _fields(values=c_void_p, count=c_int64, size=c_int64, halves=POINTER(c_int64))
+
+
 _MATRIX, _HEADS = POINTER(Matrix), POINTER(Heads)
 _ARGUMENTS: dict[str, list[Any]] = {  # after the thread count
     "nt_quantize_nibbles": [_MATRIX, c_int32, c_void_p, c_void_p, c_void_p, c_void_p],
@@ -100,6 +104,12 @@ _ARGUMENTS: dict[str, list[Any]] = {  # after the thread count
     "nt_attention": [POINTER(Attention)],
     "nt_attention_backward": [POINTER(Attention), _HEADS, _HEADS, _HEADS, _HEADS],
     "nt_absorb_logits": [_MATRIX, c_int64, POINTER(Softmax), _MATRIX],
+    "nt_block_product": [POINTER(Blocks), _MATRIX, _MATRIX],
+    "nt_block_product_backward": [POINTER(Blocks), _MATRIX, _MATRIX, _MATRIX, c_void_p],
+    "nt_skew_series": [_MATRIX, c_int32, POINTER(Blocks)],
+    "nt_skew_series_backward": [_MATRIX, c_int32, POINTER(Blocks), c_void_p],
+    "nt_scale_columns": [_MATRIX, c_void_p, _MATRIX],
+    "nt_scale_columns_backward": [_MATRIX, _MATRIX, c_void_p, _MATRIX, _MATRIX],
     "nt_rms_norm": [_MATRIX, c_void_p, c_float, _MATRIX],
     "nt_rms_norm_backward": [_MATRIX, _MATRIX, c_void_p, c_float, _MATRIX],
     "nt_rotary": [_MATRIX, _MATRIX, _MATRIX, c_int32, _MATRIX],

@@ -77,3 +77,8 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu")
     # Not a view, which autograd would not let a model change in place.
     return torch.frombuffer(pool.take(size), dtype=dtype).resize_(shape)
+
+
+def empty_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Contiguous."""
+    return empty(tensor.shape, tensor.dtype)

@@ -22,6 +22,9 @@ _NF4 = (
     0.7229568362236023,
     1.0,
 )
+# As NF4: quantiles of a normal distribution, with an exact zero and one more level above it.
+_NF3 = (-1.0, -0.4786292, -0.2171418, 0.0, 0.1609302, 0.3379152, 0.562617, 1.0)
+_NF2 = (-1.0, 0.0, 0.3379152, 1.0)
 _FP4_TWELFTHS = (0, 0.0625, 8, 12, 4, 6, 2, 3)
 _FP4 = tuple(sign * twelfths / 12 for sign in (1, -1) for twelfths in _FP4_TWELFTHS)
 
@@ -32,7 +35,7 @@ _NESTED_MAGNITUDES = [
 ]
 _NESTED = tuple(sorted([0.0, 1.0, *_NESTED_MAGNITUDES, *(-m for m in _NESTED_MAGNITUDES)]))
 
-_VALUES = {"nf4": _NF4, "fp4": _FP4, "nested": _NESTED}
+_VALUES = {"nf4": _NF4, "nf3": _NF3, "nf2": _NF2, "fp4": _FP4, "nested": _NESTED}
 
 
 @cache

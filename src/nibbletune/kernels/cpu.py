@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from nibbletune.kernels import abi, buffers, codebooks, cpu_autograd, cpu_projections
+from nibbletune.kernels import abi, buffers, codebooks, cpu_adapters, cpu_autograd, cpu_projections
 from nibbletune.kernels.abi import as_rows, with_contiguous_rows
 from nibbletune.kernels.operands import (
     Activation,
@@ -15,7 +15,7 @@ from nibbletune.kernels.operands import (
     RunningSoftmax,
     Term,
 )
-from nibbletune.kernels.recompute import Recipe
+from nibbletune.kernels.recompute import Recipe, recipe_of
 from nibbletune.kernels.reference import Reference
 
 _ROWS_FOR_AMX = 32
@@ -23,7 +23,7 @@ _ROWS_FOR_AMX = 32
 
 def _native(*operands: torch.Tensor | Packed) -> bool:
     return all(
-        operand.codes.is_cpu and operand.codes.numel() > 0
+        operand.codes.is_cpu and operand.codes.numel() > 0 and operand.bits >= 4
         if isinstance(operand, Packed)
         else operand.is_cpu and operand.dtype in abi.FORMATS and operand.numel() > 0
         for operand in operands
@@ -144,6 +144,27 @@ class CpuKernels(Reference):
         state = abi.Softmax(*addresses, transform.scale, transform.softcap or 0)
         self.library.call("nt_absorb_logits", abi.flat(logits), first_word, state, abi.flat(out))
         return out
+
+    def block_product(
+        self, x: torch.Tensor, blocks: torch.Tensor, halves: tuple[int, ...] | None = None
+    ) -> torch.Tensor:
+        count, size, cols = blocks.shape
+        fits = x.shape[-1] == count * size and cols == size and blocks.dtype == torch.float32
+        fits &= not halves or (size % 2 == 0 and sorted(halves) == [*range(2 * count)])
+        if not fits or not _native(x, blocks):
+            return super().block_product(x, blocks, halves)
+        return cpu_adapters.BlockProduct.apply(self.library, halves, recipe_of(x), x, blocks)
+
+    def skew_series(self, triangles: torch.Tensor, size: int, degree: int) -> torch.Tensor:
+        fits = triangles.shape[1:] == (size * (size - 1) // 2,) and triangles.dtype == torch.float32
+        if degree < 2 or not fits or not _native(triangles):
+            return super().skew_series(triangles, size, degree)
+        return cpu_adapters.SkewSeries.apply(self.library, triangles, size, degree)
+
+    def scale_columns(self, x: torch.Tensor, gain: torch.Tensor) -> torch.Tensor:
+        if gain.shape != x.shape[-1:] or gain.dtype != torch.float32 or not _native(x, gain):
+            return super().scale_columns(x, gain)
+        return cpu_adapters.ScaleColumns.apply(self.library, x, gain)
 
     def rms_norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
         if weight.shape != x.shape[-1:] or not _native(x, weight):

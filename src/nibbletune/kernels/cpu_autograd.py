@@ -1,4 +1,4 @@
-"""The C++ kernels that have a backward pass of their own."""
+"""The C++ kernels for a model's own operations, each with its backward pass."""
 
 import ctypes
 from itertools import accumulate
@@ -12,10 +12,6 @@ from nibbletune.kernels.abi import with_contiguous_rows
 from nibbletune.kernels.operands import AttentionPattern
 
 _TASKS_PER_THREAD = 3
-
-
-def _like(tensor: torch.Tensor) -> torch.Tensor:
-    return buffers.empty(tensor.shape, tensor.dtype)
 
 
 def _attention_struct(
@@ -62,7 +58,7 @@ class Attention(torch.autograd.Function):
         tokens, groups, tasks = len(key), key.shape[1], query.shape[1] // problem.heads_per_task
         dtype = key.dtype if tasks == groups else torch.float32
         per_task = [buffers.empty((tokens, tasks, part.shape[2]), dtype) for part in (key, value)]
-        grad, grad_query = with_contiguous_rows(grad), _like(query)
+        grad, grad_query = with_contiguous_rows(grad), buffers.empty_like(query)
         grads = map(abi.heads, (grad, grad_query, *per_task))
         ctx.library.call("nt_attention_backward", problem, *grads)
         if tasks != groups:
@@ -89,7 +85,7 @@ class Rotary(torch.autograd.Function):
 def _rotate(
     library: abi.Library, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, *, backward: bool
 ) -> torch.Tensor:
-    rows, out = with_contiguous_rows(x.flatten(1)), _like(x)
+    rows, out = with_contiguous_rows(x.flatten(1)), buffers.empty_like(x)
     inputs = map(abi.matrix, (rows, cos, sin))
     library.call("nt_rotary", *inputs, backward, abi.matrix(out.flatten(1)))
     return out
@@ -100,7 +96,7 @@ class RmsNorm(torch.autograd.Function):
     def forward(
         ctx: Any, library: abi.Library, x: torch.Tensor, weight: torch.Tensor, eps: float
     ) -> torch.Tensor:
-        x, out = x.contiguous(), _like(x)
+        x, out = x.contiguous(), buffers.empty_like(x)
         library.call("nt_rms_norm", abi.flat(x), weight.data_ptr(), eps, abi.flat(out))
         ctx.library, ctx.eps = library, eps
         ctx.save_for_backward(x, weight)
@@ -110,7 +106,7 @@ class RmsNorm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        grad, out = grad.contiguous(), _like(x)
+        grad, out = grad.contiguous(), buffers.empty_like(x)
         operands = (abi.flat(grad), abi.flat(x), weight.data_ptr(), ctx.eps)
         ctx.library.call("nt_rms_norm_backward", *operands, abi.flat(out))
         return None, out, None, None
@@ -121,7 +117,7 @@ class Gate(torch.autograd.Function):
     def forward(
         ctx: Any, library: abi.Library, activation: int, gate: torch.Tensor, up: torch.Tensor
     ) -> torch.Tensor:
-        inputs, out = (gate.contiguous(), up.contiguous()), _like(gate)
+        inputs, out = (gate.contiguous(), up.contiguous()), buffers.empty_like(gate)
         library.call("nt_gate", activation, *map(abi.flat, (*inputs, out)))
         ctx.library, ctx.activation = library, activation
         ctx.save_for_backward(*inputs)
@@ -130,6 +126,9 @@ class Gate(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        inputs, grads = (grad.contiguous(), *ctx.saved_tensors), (_like(grad), _like(grad))
+        inputs, grads = (
+            (grad.contiguous(), *ctx.saved_tensors),
+            (buffers.empty_like(grad), buffers.empty_like(grad)),
+        )
         ctx.library.call("nt_gate_backward", ctx.activation, *map(abi.flat, (*inputs, *grads)))
         return None, None, *grads

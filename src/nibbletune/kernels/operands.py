@@ -8,6 +8,7 @@ import torch
 
 from nibbletune.errors import NibbletuneError
 
+BITS = {"nf4": 4, "fp4": 4, "int8": 8, "nf3": 3, "nf2": 2}
 NESTED_BLOCK_SIZE = 256
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 
@@ -40,9 +41,9 @@ class Packed:
         if self.type == "int8":
             blocks = math.prod(self.shape[:-1])
             self._expect("codes", self.codes, torch.int8, count)
-        elif self.type in ("nf4", "fp4") and self.block_size in BLOCK_SIZES:
+        elif self.type in BITS and self.block_size in BLOCK_SIZES:
             blocks = math.ceil(count / self.block_size)
-            self._expect("codes", self.codes, torch.uint8, (count + 1) // 2)
+            self._expect("codes", self.codes, torch.uint8, (count * self.bits + 7) // 8)
         else:
             raise NibbletuneError(f"{self.type} in blocks of {self.block_size} is not supported.")
         self._expect("scales", self.scales, torch.uint8 if self.nested else torch.float32, blocks)
@@ -57,6 +58,10 @@ class Packed:
                 f"The {name} of a packed {list(self.shape)} tensor should be {count} contiguous "
                 f"{dtype} values, not {part.numel()} {part.dtype}."
             )
+
+    @property
+    def bits(self) -> int:
+        return BITS[self.type]
 
     @property
     def device(self) -> torch.device:

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from nibbletune.kernels import codebooks
 from nibbletune.kernels.operands import (
+    BITS,
     NESTED_BLOCK_SIZE,
     Activation,
     AttentionPattern,
@@ -39,12 +40,27 @@ def encode_blocks(
     return codes.index_select(0, intervals), absmax
 
 
+def _regroup(values: torch.Tensor, bits: int, new_bits: int) -> torch.Tensor:
+    """The same stream of bits, cut into values of another width. 24 bits suit 2, 3 and 8."""
+    old, new = (torch.arange(24 - n, -1, -n, device=values.device).int() for n in (bits, new_bits))
+    words = (_in_blocks(values, len(old)).int() << old).sum(1, keepdim=True, dtype=torch.int32)
+    return (words >> new).bitwise_and_(2**new_bits - 1).to(torch.uint8).view(-1)
+
+
 def block_scales(packed: Packed) -> torch.Tensor:
     if packed.nested is None:
         return packed.scales
     absmax, codebook, offset = packed.nested
     levels = _in_blocks(codebook.index_select(0, packed.scales.int()), NESTED_BLOCK_SIZE)
     return (levels * absmax[:, None] + offset).view(-1)[: packed.scales.numel()]
+
+
+def skew_blocks(triangles: torch.Tensor, size: int) -> torch.Tensor:
+    """U - U^T, where each row of `triangles` is the strict upper triangle of one U, row by row."""
+    rows, cols = torch.triu_indices(size, size, 1, device="cpu").to(triangles.device)
+    upper = triangles.new_zeros(len(triangles), size, size)
+    upper[:, rows, cols] = triangles
+    return upper - upper.mT
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
@@ -68,6 +84,17 @@ class Reference:
             absmax.append(piece_absmax)
         return torch.cat(packed), torch.cat(absmax)
 
+    def quantize_narrow(
+        self, values: torch.Tensor, codebook: str, block_size: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """As `quantize_nibbles`, for codes of 2 or 3 bits: one stream, the high bit first."""
+        packed, absmax, bits = [], [], BITS[codebook]
+        for piece in values.split(_VALUES_AT_ONCE):
+            codes, piece_absmax = encode_blocks(piece, codebook, block_size)
+            packed.append(_regroup(codes, bits, 8)[: (piece.numel() * bits + 7) // 8])
+            absmax.append(piece_absmax)
+        return torch.cat(packed), torch.cat(absmax)
+
     def quantize_int8(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Codes and row absmax for a float16 matrix."""
         rows = rows.float()
@@ -79,6 +106,10 @@ class Reference:
         scales = block_scales(packed)[:, None]
         if packed.type == "int8":
             values = (packed.codes.view(len(scales), packed.block_size) * scales).mul_(1 / 127)
+        elif packed.bits < 4:
+            codes = _regroup(packed.codes.view(-1), 8, packed.bits)[: packed.shape.numel()]
+            levels = codebooks.codebook(packed.type, packed.device).index_select(0, codes.int())
+            values = _in_blocks(levels, packed.block_size).mul_(scales)
         else:
             codebook = codebooks.codebook(packed.type, packed.device)
             pairs = torch.cartesian_prod(codebook, codebook)  # what each byte stands for
@@ -143,6 +174,36 @@ class Reference:
         mass.scatter_(1, nearest, mass.gather(1, nearest) * elsewhere)
         softmax.other_mass.mul_(softmax.decay).add_(mass.sum(1, keepdim=True))
         return mass.mul_(slope).to(dtype)
+
+    def block_product(
+        self, x: torch.Tensor, blocks: torch.Tensor, halves: tuple[int, ...] | None = None
+    ) -> torch.Tensor:
+        """x @ block_diag(*blocks), in at least float32 and with no dense matrix.
+
+        With `halves`, block i acts on the half-blocks halves[2i] and halves[2i + 1] of a row.
+        """
+        rows = widened(x).reshape(-1, x.shape[-1])
+        if halves:
+            order = torch.tensor(halves, device=x.device)
+            rows = rows.unflatten(1, (len(halves), -1))[:, order].flatten(1)
+        with torch.autocast(x.device.type, enabled=False):
+            parts = rows.unflatten(1, blocks.shape[:2]).transpose(0, 1) @ blocks.to(rows.dtype)
+        rows = parts.transpose(0, 1).flatten(1)
+        if halves:
+            rows = rows.unflatten(1, (len(halves), -1))[:, order.argsort()]
+        return rows.reshape(x.shape).to(x.dtype)
+
+    def skew_series(self, triangles: torch.Tensor, size: int, degree: int) -> torch.Tensor:
+        """I + 2Q + ... + 2Q^(degree - 1) + Q^degree, for each Q of `skew_blocks`."""
+        skew, identity = skew_blocks(triangles, size), torch.eye(size).to(triangles)
+        series = skew
+        for _ in range(degree - 1):
+            series = skew @ (series + 2 * identity)
+        return series + identity
+
+    def scale_columns(self, x: torch.Tensor, gain: torch.Tensor) -> torch.Tensor:
+        """Or anything else that `gain` broadcasts over."""
+        return (x * gain).to(x.dtype)
 
     def rms_norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
         """`weight` is frozen."""

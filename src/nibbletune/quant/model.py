@@ -2,31 +2,37 @@
 
 import hashlib
 import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from nibbletune.quant.layers import (
-    PackedLinear,
-    is_plain_linear,
+    PackedLayer,
+    dtype_of,
+    plain_type,
     replace_module,
     weight_of,
     with_float_weight,
+    with_packed_weight,
 )
 from nibbletune.quant.spec import QuantSpec, is_skipped
-from nibbletune.quant.tensor import quantize_tensor, require_finite
+from nibbletune.quant.tensor import PackedTensor, quantize_tensor, require_finite
 
 
-def packed_layers(module: nn.Module) -> dict[str, PackedLinear]:
-    return {
-        name: layer for name, layer in module.named_modules() if isinstance(layer, PackedLinear)
-    }
+def packed_layers(module: nn.Module) -> dict[str, PackedLayer]:
+    return {name: layer for name, layer in module.named_modules() if isinstance(layer, PackedLayer)}
 
 
-def float_layers(module: nn.Module) -> dict[str, nn.Module]:
+def float_layers(module: nn.Module, types: Collection[str] = ("linear",)) -> dict[str, nn.Module]:
     """The layers that could be quantized."""
-    return {name: layer for name, layer in module.named_modules() if is_plain_linear(layer)}
+    return {name: layer for name, layer in module.named_modules() if plain_type(layer) in types}
+
+
+def packed_types(module: nn.Module) -> list[str]:
+    found = {str(plain_type(layer.shell)) for layer in packed_layers(module).values()}
+    return sorted(found | {"linear"})
 
 
 def quantize_layers(module: nn.Module, names: list[str], spec: QuantSpec) -> None:
@@ -38,14 +44,18 @@ def quantize_layers(module: nn.Module, names: list[str], spec: QuantSpec) -> Non
         weight = weight_of(layer)
         assert isinstance(weight, torch.Tensor)
         packed = quantize_tensor(weight, spec, f"{name}.weight")
-        replace_module(module, name, PackedLinear(packed, layer))
+        replace_module(module, name, with_packed_weight(layer, packed))
 
 
-def dequantize_layers(module: nn.Module, dtype: torch.dtype) -> None:
-    for name in list(packed_layers(module)):
+def dequantize_layers(
+    module: nn.Module, dtype: torch.dtype | None = None, names: list[str] | None = None
+) -> None:
+    """By default all of them, each into the dtype that it computes in."""
+    for name in list(packed_layers(module)) if names is None else names:
         layer = module.get_submodule(name)
-        assert isinstance(layer, PackedLinear)
-        replace_module(module, name, with_float_weight(layer, layer.packed.dequantize(dtype)))
+        assert isinstance(layer, PackedLayer)
+        matrix = layer.packed.dequantize(dtype or dtype_of(layer))
+        replace_module(module, name, with_float_weight(layer, matrix))
 
 
 def skip_entries(float_names: list[str], packed_names: list[str]) -> list[str]:
@@ -58,10 +68,14 @@ def skip_entries(float_names: list[str], packed_names: list[str]) -> list[str]:
 
 def packed_hash(module: nn.Module) -> str:
     """Identifies the packed weights, whatever the layers are called or wrapped in."""
+    return hash_of(layer.packed for layer in packed_layers(module).values())
+
+
+def hash_of(weights: Iterable[PackedTensor]) -> str:
     digests = []
-    for layer in packed_layers(module).values():
+    for weight in weights:
         digest = hashlib.sha256()
-        for part in layer.packed.parts():
+        for part in weight.parts():
             digest.update(part.cpu().numpy().data)
         digests.append(digest.digest())
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
@@ -78,7 +92,7 @@ class ParameterCount:
 def count_parameters(module: nn.Module) -> ParameterCount:
     """Counts a packed weight by its logical shape, and a tied weight once."""
     layers = packed_layers(module).values()
-    quantized = sum(layer.in_features * layer.out_features for layer in layers)
+    quantized = sum(layer.matrix_shape.numel() for layer in layers)
     storage = {id(p) for layer in layers for p in layer.parameters() if p is not layer.bias}
     plain = [p for p in module.parameters() if id(p) not in storage]
     return ParameterCount(

@@ -1,14 +1,16 @@
 """How to quantize."""
 
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from nibbletune.errors import NibbletuneError, log
-from nibbletune.kernels.operands import BLOCK_SIZES
+from nibbletune.errors import NibbletuneError, log, some_of
+from nibbletune.kernels.operands import BITS, BLOCK_SIZES
 
-TYPES = ("nf4", "fp4", "int8")
+TYPES = tuple(BITS)
+LAYER_TYPES = ("linear", "conv2d", "embedding")
 STORAGE_DTYPES = (torch.uint8, torch.int8, torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -21,6 +23,7 @@ class QuantSpec:
     double_quant: bool = True
     storage_dtype: torch.dtype = torch.uint8
     skip_modules: list[str] | None = None
+    layer_types: Sequence[str] = ("linear",)
 
     def __post_init__(self) -> None:
         self.type = str(self.type).lower()
@@ -36,6 +39,9 @@ class QuantSpec:
             log.warning(f"int8 has one scale per row; block size {self.block_size} has no effect.")
         if self.storage_dtype not in STORAGE_DTYPES:
             raise NibbletuneError(f"storage_dtype must be one of {STORAGE_DTYPES}.")
+        self.layer_types = tuple(self.layer_types)
+        if not set(self.layer_types) <= set(LAYER_TYPES):
+            raise NibbletuneError(f"layer_types is a list of: {', '.join(LAYER_TYPES)}.")
         if isinstance(self.skip_modules, str):
             self.skip_modules = [self.skip_modules]
         for entry in self.skip_modules or ():
@@ -51,3 +57,8 @@ def is_skipped(name: str, entries: list[str]) -> bool:
         name.endswith(entry) or re.match(rf"(?:{entry})(?:$|(?=\.)|(?<=\.))", name)
         for entry in entries
     )
+
+
+def report_unused_skips(entries: list[str] | None, names: Collection[str]) -> None:
+    if unused := [e for e in entries or () if not any(is_skipped(name, [e]) for name in names)]:
+        log.warning(f"skip_modules: no layer is named {some_of(unused)}.")

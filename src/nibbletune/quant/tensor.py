@@ -9,7 +9,7 @@ import torch
 
 from nibbletune.errors import NibbletuneError
 from nibbletune.kernels import backend_for, codebooks
-from nibbletune.kernels.operands import NESTED_BLOCK_SIZE, NestedScales, Packed
+from nibbletune.kernels.operands import BITS, NESTED_BLOCK_SIZE, NestedScales, Packed
 from nibbletune.kernels.reference import encode_blocks
 from nibbletune.quant.spec import QuantSpec
 
@@ -62,7 +62,8 @@ def quantize_tensor(
         codes, scales = backend.quantize_int8(rows.to(torch.float16))
     else:
         block_size = spec.block_size
-        codes, scales = backend.quantize_nibbles(values.reshape(-1), spec.type, block_size)
+        encode = backend.quantize_nibbles if BITS[spec.type] == 4 else backend.quantize_narrow
+        codes, scales = encode(values.reshape(-1), spec.type, block_size)
     if not scales.isfinite().all():
         require_finite(values.float() if values.element_size() == 1 else values, name)
         limit = "float16, which int8 starts from" if spec.type == "int8" else "float32"

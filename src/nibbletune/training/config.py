@@ -23,23 +23,27 @@ class TrainConfig(BaseModel):
     overwrite: bool = False
 
     # None: nf4 for a float model; as stored for a packed checkpoint or a run.
-    quant: Annotated[Literal["nf4", "fp4", "int8", "none"] | None, _AnyCase] = None
+    quant: Annotated[Literal["nf4", "fp4", "int8", "nf3", "nf2", "none"] | None, _AnyCase] = None
     quant_block_size: Literal[32, 64, 128, 256, 512, 1024, 2048, 4096] = 64
     double_quant: bool = True
 
-    task: Annotated[Literal["causal-lm"], _AnyCase] = "causal-lm"
-    method: Annotated[Literal["lora"], _AnyCase] = "lora"
+    task: Annotated[Literal["causal-lm", "classify"] | None, _AnyCase] = None  # as stored
+    method: Annotated[Literal["lora", "dora", "oft", "boft"], _AnyCase] = "lora"
     rank: int = Field(default=16, ge=1)
     alpha: float | None = Field(default=None, gt=0)
     rslora: bool = False
     dropout: float = Field(default=0.0, ge=0, lt=1)
     targets: str | list[str] = "all-linear"
-    init: Annotated[Literal["default", "gaussian"], _AnyCase] = "default"
+    init: Annotated[Literal["default", "gaussian", "loftq"], _AnyCase] = "default"
+    loftq_iters: int = Field(default=1, ge=1)
+    oft_block_size: int = Field(default=32, ge=2)
+    butterfly_factor: int = Field(default=1, ge=1)
 
     eval_data: Path | None = None
     prompt_column: str | None = None
     completion_column: str | None = None
     text_column: str | None = None
+    label_column: str | None = None
     max_length: int | None = Field(default=None, ge=2)
     shuffle: bool = True
 

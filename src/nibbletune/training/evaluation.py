@@ -2,8 +2,10 @@
 
 import math
 import time
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
@@ -12,13 +14,15 @@ from nibbletune.api.sources import resolve
 from nibbletune.data.examples import Example
 from nibbletune.data.records import Columns
 from nibbletune.errors import NibbletuneError
-from nibbletune.hf.loading import CAUSAL_LM
+from nibbletune.hf.loading import CAUSAL_LM, CLASSIFY
 from nibbletune.progress import progress_bar
-from nibbletune.training.inputs import choose_max_length, read_data
-from nibbletune.training.loss import SummedLoss, summed_loss
-from nibbletune.training.packing import Pack, fill_in_order
+from nibbletune.training.classification import ClassLoss
+from nibbletune.training.inputs import Reader, stored_labels
+from nibbletune.training.loss import Loss, loss_for
+from nibbletune.training.packing import fill_in_order
 
 _LARGEST_EXPONENT = 700  # JSON has no infinity
+_TOKENS_SORTED_AT_ONCE = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -27,21 +31,44 @@ class Evaluation:
     perplexity: float
     tokens: int  # supervised ones, over which the loss is the mean
     examples: int
+    accuracy: float | None = None  # these two are a classifier's
+    macro_f1: float | None = None
 
 
 @torch.no_grad()
-def score(loss_of: SummedLoss, examples: list[Example]) -> Evaluation:
-    model = loss_of.model.eval()
+def score(loss_of: Loss, examples: list[Example]) -> Evaluation:
+    loss_of.model.eval()
     total, targets, tokens, start = 0.0, 0, 0, time.perf_counter()
+    answers: list[tuple[int | None, int]] = []
+    shares = fill_in_order(examples, _TOKENS_SORTED_AT_ONCE)
     with progress_bar("eval", sum(map(len, examples))) as bar:
-        for group in fill_in_order(examples, loss_of.tokens_per_pass):
-            pack = Pack.of(group, model.device)
-            total += float(loss_of(pack))
-            targets, tokens = targets + len(pack.predictors), tokens + len(pack.tokens)
+        for group in (group for share in shares for group in loss_of.passes(share)):
+            if isinstance(loss_of, ClassLoss):
+                labels, odds = (
+                    [example.label for example in group],
+                    loss_of.logits(group).log_softmax(1).cpu(),
+                )
+                total -= float(odds[range(len(group)), torch.tensor(labels)].sum())
+                answers += zip(labels, odds.argmax(1).tolist(), strict=True)
+            else:
+                total += float(loss_of(group))
+            targets, tokens = targets + sum(e.targets for e in group), tokens + sum(map(len, group))
             speed = tokens / (time.perf_counter() - start)
-            bar.advance(len(pack.tokens), f"loss {total / targets:.3f}  {speed:,.0f} tokens/s")
+            bar.advance(sum(map(len, group)), f"loss {total / targets:.3f}  {speed:,.0f} tokens/s")
     loss = total / targets
-    return Evaluation(loss, math.exp(min(loss, _LARGEST_EXPONENT)), targets, len(examples))
+    perplexity = math.exp(min(loss, _LARGEST_EXPONENT))
+    return Evaluation(loss, perplexity, targets, len(examples), *_accuracy_and_macro_f1(answers))
+
+
+def _accuracy_and_macro_f1(
+    answers: list[tuple[int | None, int]],
+) -> tuple[float | None, float | None]:
+    """The mean F1 is over the classes that occur as a label or as a prediction."""
+    if not answers:
+        return None, None
+    hits = Counter[int | None](label for label, guess in answers if label == guess)
+    mentions = Counter(side for answer in answers for side in answer)
+    return hits.total() / len(answers), fmean(2 * hits[c] / mentions[c] for c in mentions)
 
 
 def evaluate(
@@ -55,11 +82,11 @@ def evaluate(
     dtype: str,
 ) -> Evaluation:
     source = resolve(model_name)
-    config = source.config()
-    length = choose_max_length(max_length, config)
-    examples = read_data(data, source.tokenizer(), config, length, columns).examples
-    model = load_model(model_name, quant=quant, task=CAUSAL_LM, device=device, dtype=dtype)
-    with summed_loss(model.requires_grad_(False)) as loss_of:
+    labels = stored_labels(source)
+    examples = Reader.of(source, columns, max_length, labels).read(data).examples
+    task = CLASSIFY if labels else CAUSAL_LM
+    model = load_model(model_name, quant=quant, task=task, device=device, dtype=dtype)
+    with loss_for(model.requires_grad_(False), classify=bool(labels)) as loss_of:
         result = score(loss_of, examples)
     if not math.isfinite(result.loss):
         raise NibbletuneError(f"The loss is not finite in {model.dtype}. Try --dtype float32.")

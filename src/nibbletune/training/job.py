@@ -1,7 +1,6 @@
 """The train job: settings in, a run folder out."""
 
 import json
-import re
 import time
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -9,29 +8,26 @@ from typing import Any
 import torch
 
 from nibbletune import devices, kernels
-from nibbletune.adapters.config import LoraConfig, TaskType
-from nibbletune.adapters.targeting import is_all_linear
+from nibbletune.api import adapter_files
 from nibbletune.api.loading import load_source
-from nibbletune.api.peft_model import get_peft_model, set_adapter_trainable, write_adapter
+from nibbletune.api.peft_model import get_peft_model
 from nibbletune.api.sources import Source, resolve
+from nibbletune.data.examples import Dataset
+from nibbletune.data.labelled import read_labels
 from nibbletune.data.records import Columns
 from nibbletune.errors import NibbletuneError
 from nibbletune.formats.output import new_result
-from nibbletune.formats.run import METRICS_FILE
-from nibbletune.hf.loading import Quant
-from nibbletune.hf.quant_config import QuantConfig
+from nibbletune.formats.run import METRICS_FILE, require_room_for_base
+from nibbletune.hf.loading import CAUSAL_LM, CLASSIFY
 from nibbletune.progress import say
 from nibbletune.quant.model import count_parameters
+from nibbletune.training.choices import ADAPTER_SETTINGS, choose_adapter, choose_quant
 from nibbletune.training.config import TrainConfig
 from nibbletune.training.evaluation import score
-from nibbletune.training.inputs import choose_max_length, read_data
+from nibbletune.training.inputs import Reader, stored_labels, with_label_column
 from nibbletune.training.loop import StepMetrics, run_steps
-from nibbletune.training.loss import summed_loss
+from nibbletune.training.loss import loss_for
 from nibbletune.training.packing import plan_steps
-
-_ADAPTER_SETTINGS = {"rank", "alpha", "rslora", "dropout", "targets", "init"}
-_BLOCK_SETTINGS = {"quant_block_size", "double_quant"}
-_NAME_LIST = re.compile(r"[\w., ]+")  # anything else is a regex
 
 
 @dataclass(frozen=True)
@@ -44,6 +40,7 @@ class TrainResult:
     peak_memory_mb: float
     train_loss: float | None  # the mean over every supervised token of the run
     eval_loss: float | None
+    eval_accuracy: float | None
     backend: str
     device: str
     dtype: str
@@ -55,26 +52,32 @@ def train(config: TrainConfig) -> TrainResult:
     dtype = devices.choose_dtype(config.dtype, device)
     backend = kernels.backend_for(torch.empty(0, device=device)).name
     source = resolve(config.model)
-    model_config, tokenizer = source.config(), source.tokenizer()
-    quant, adapter = _quant(config, source, model_config), _adapter(config, source)
-    length = choose_max_length(config.max_length, model_config)
-    columns = Columns(config.prompt_column, config.completion_column, config.text_column)
+    columns = Columns(
+        config.prompt_column, config.completion_column, config.text_column, config.label_column
+    )
+    labels = _labels(config, source, columns)
+    quant, adapter = (
+        choose_quant(config, source),
+        choose_adapter(config, source, classify=bool(labels)),
+    )
+    reader = Reader.of(source, columns, config.max_length, labels)
+    if config.init == "loftq" or (source.record and source.record.own_base):
+        require_room_for_base(config.out)
 
     with new_result(config.out, overwrite=config.overwrite, inputs=source.folders()) as stage:
-        examples = read_data(config.data, tokenizer, model_config, length, columns).examples
-        held_out = None
-        if config.eval_data:
-            template = tokenizer.chat_template
-            held_out = read_data(config.eval_data, tokenizer, model_config, length, columns)
-            if tokenizer.chat_template != template:
-                raise NibbletuneError("--eval-data holds conversations, and --data does not.")
-        steps = plan_steps(examples, config)
+        data, held_out = _read(config, reader)
+        steps = plan_steps(data.examples, config)
 
-        model = load_source(source, quant=quant, task=config.task, device=device, dtype=dtype)
+        torch.manual_seed(config.seed)  # loading draws a new head
+        task, head = (CLASSIFY, _head(labels, reader, source)) if labels else (CAUSAL_LM, {})
+        model = load_source(source, quant=quant, task=task, device=device, dtype=dtype, **head)
+        highest = max(dataset.highest_token() for dataset in filter(None, (data, held_out)))
+        if adapter and reader.words and highest >= reader.words:
+            model.resize_token_embeddings(len(reader.tokenizer))
         torch.manual_seed(config.seed)
         if adapter:
             get_peft_model(model, adapter)
-        set_adapter_trainable(model, True)
+        model.set_adapter(model.active_adapter)
         count = count_parameters(model)
         say(
             f"{count.trainable:,} trainable and {count.quantized:,} quantized of {count.total:,} "
@@ -82,22 +85,25 @@ def train(config: TrainConfig) -> TrainResult:
         )
 
         history: list[StepMetrics] = []
-        with summed_loss(model) as loss_of, (stage / METRICS_FILE).open("w") as metrics:
+        with (
+            loss_for(model, classify=bool(labels)) as loss_of,
+            (stage / METRICS_FILE).open("w") as metrics,
+        ):
             start = time.perf_counter()
             for step in run_steps(loss_of, steps, config):
                 history.append(step)
                 print(json.dumps(asdict(step)), file=metrics, flush=True)
             seconds = time.perf_counter() - start
-            eval_loss = score(loss_of, held_out.examples).loss if held_out else None
-            if held_out:
-                print(json.dumps({"step": len(steps), "eval_loss": eval_loss}), file=metrics)
+            scored = score(loss_of, held_out.examples) if held_out else None
+            if scored:
+                print(json.dumps({"step": len(steps), "eval_loss": scored.loss}), file=metrics)
 
-        used = {"max_length": length, "device": str(device), "dtype": devices.dtype_name(dtype)}
-        unused = {"out", "overwrite"} | (set() if adapter else _ADAPTER_SETTINGS)
-        write_adapter(
-            model, stage, config.out, config.model_dump(mode="json", exclude=unused) | used
-        )
-        tokenizer.save_pretrained(stage)
+        used = {"task": task, "max_length": reader.max_length}
+        used |= {"device": str(device), "dtype": devices.dtype_name(dtype)}
+        unused = {"out", "overwrite"} | (set() if adapter else ADAPTER_SETTINGS)
+        settings = config.model_dump(mode="json", exclude=unused) | used
+        adapter_files.write(model, model._active, stage, config.out, settings)
+        reader.tokenizer.save_pretrained(stage)
 
     tokens = sum(step.tokens for step in history)
     targets = sum(step.supervised_tokens for step in history)
@@ -110,49 +116,41 @@ def train(config: TrainConfig) -> TrainResult:
         tokens_per_second=tokens / seconds,
         peak_memory_mb=devices.peak_memory_mb(device),
         train_loss=summed / targets if targets else None,
-        eval_loss=eval_loss,
+        eval_loss=scored.loss if scored else None,
+        eval_accuracy=scored.accuracy if scored else None,
         backend=backend,
         device=str(device),
         dtype=devices.dtype_name(dtype),
     )
 
 
-def _refuse(config: TrainConfig, settings: set[str], reason: str) -> None:
-    given = [name for name in sorted(settings) if getattr(config, name) != _default(name)]
-    if given:
-        raise NibbletuneError(f"{', '.join(given)} cannot be set here: {reason}.")
-
-
-def _default(name: str) -> Any:
-    return TrainConfig.model_fields[name].default
-
-
-def _quant(config: TrainConfig, source: Source, model_config: Any) -> Quant:
-    as_stored = source.record or getattr(model_config, "quantization_config", None)
-    if config.quant is None and as_stored:
-        _refuse(config, _BLOCK_SETTINGS, f"{config.model} is used as stored")
+def _labels(config: TrainConfig, source: Source, columns: Columns) -> list[str] | None:
+    """A stored classifier keeps its own. None for a language model."""
+    stored = stored_labels(source)
+    if source.adapter and config.task not in (None, CLASSIFY if stored else CAUSAL_LM):
+        raise NibbletuneError(f"{config.model} was trained for another task than {config.task}.")
+    if config.task == CAUSAL_LM or (config.task is None and not stored):
         return None
-    if config.quant == "none":
-        _refuse(config, _BLOCK_SETTINGS, "nothing is quantized")
-        return "none"
-    return QuantConfig(config.quant or "nf4", config.quant_block_size, config.double_quant)
+    return stored or read_labels(config.data, with_label_column(columns))
 
 
-def _adapter(config: TrainConfig, source: Source) -> LoraConfig | None:
-    """None when the model is a run, whose own adapter is trained further."""
-    if source.adapter:
-        _refuse(config, _ADAPTER_SETTINGS, f"{config.model} already has an adapter")
-        return None
-    targets = config.targets
-    if isinstance(targets, str) and not is_all_linear(targets) and _NAME_LIST.fullmatch(targets):
-        targets = targets.replace(",", " ").split()
-    alpha = config.alpha or 2 * config.rank
-    return LoraConfig(
-        r=config.rank,
-        lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
-        lora_dropout=config.dropout,
-        use_rslora=config.rslora,
-        target_modules=targets,
-        init_lora_weights="gaussian" if config.init == "gaussian" else True,
-        task_type=TaskType.CAUSAL_LM,
-    )
+def _head(labels: list[str], reader: Reader, source: Source) -> dict[str, Any]:
+    """The settings of a classifier."""
+    head: dict[str, Any] = {
+        "id2label": dict(enumerate(labels)),
+        "label2id": {label: index for index, label in enumerate(labels)},
+    }
+    if source.config().get_text_config().pad_token_id is None:
+        # A decoder finds the last real token of a row by this.
+        padding = reader.tokenizer.pad_token_id
+        head["pad_token_id"] = reader.tokenizer.eos_token_id if padding is None else padding
+    return head
+
+
+def _read(config: TrainConfig, reader: Reader) -> tuple[Dataset, Dataset | None]:
+    data = reader.read(config.data, may_add_tokens=True)
+    template = reader.tokenizer.chat_template
+    held_out = reader.read(config.eval_data, may_add_tokens=True) if config.eval_data else None
+    if reader.tokenizer.chat_template != template:
+        raise NibbletuneError("--eval-data holds conversations, and --data does not.")
+    return data, held_out

@@ -9,13 +9,12 @@ from dataclasses import dataclass
 
 import torch
 
-from nibbletune.adapters.lora import adapted_layers
+from nibbletune.adapters.layer import adapted_layers
 from nibbletune.data.examples import Example
 from nibbletune.errors import NibbletuneError, log, some_of
 from nibbletune.progress import progress_bar
 from nibbletune.training.config import TrainConfig
-from nibbletune.training.loss import SummedLoss
-from nibbletune.training.packing import Pack, split_into_passes
+from nibbletune.training.loss import Loss
 
 _WARMUP_SHARE = 0.03
 
@@ -43,13 +42,13 @@ def learning_rate(config: TrainConfig, step: int, steps: int) -> float:
     return config.lr * shares[config.schedule]
 
 
-def accumulate_gradients(loss_of: SummedLoss, examples: list[Example]) -> float:
+def accumulate_gradients(loss_of: Loss, examples: list[Example]) -> float:
     """Of the mean loss over all the step's supervised tokens, however the step is cut."""
     targets = sum(example.targets for example in examples)
     shares = []
-    for group in split_into_passes(examples, loss_of.tokens_per_pass):
+    for group in loss_of.passes(examples):
         with loss_of.pool.one_pass():
-            share = loss_of(Pack.of(group, loss_of.model.device)) / targets
+            share = loss_of(group) / targets
             if share.requires_grad:
                 share.backward()
         shares.append(share.detach())
@@ -57,11 +56,14 @@ def accumulate_gradients(loss_of: SummedLoss, examples: list[Example]) -> float:
 
 
 def run_steps(
-    loss_of: SummedLoss, steps: list[list[Example]], config: TrainConfig
+    loss_of: Loss, steps: list[list[Example]], config: TrainConfig
 ) -> Iterator[StepMetrics]:
     model = loss_of.model.train()
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    for weight in weights:
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    # A head in 16 bits would round small steps away, so the optimizer keeps it in float32.
+    copies = {weight: weight.detach().float() for weight in trainable if weight.dtype.itemsize < 4}
+    weights = [copies.get(weight, weight) for weight in trainable]
+    for weight in (*trainable, *copies.values()):
         weight.grad = torch.zeros_like(weight)  # or it would adopt, and pin, a pass's memory
     optimizer = torch.optim.AdamW(weights, weight_decay=config.weight_decay, fused=True)
     total_tokens = sum(len(example) for step in steps for example in step)
@@ -73,12 +75,17 @@ def run_steps(
             loss = accumulate_gradients(loss_of, examples)
             if index == 0:
                 _check_gradients_arrive(model)
+            for weight, exact in copies.items():
+                exact.grad = weight.grad.float() if weight.grad is not None else None
+                weight.grad = torch.zeros_like(weight)
             limit = config.max_grad_norm or math.inf
             norm = float(torch.nn.utils.clip_grad_norm_(weights, limit))
             _require_finite(loss + norm, index)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(config, index, len(steps))
             optimizer.step()
             optimizer.zero_grad(set_to_none=False)
+            for weight, exact in copies.items():
+                weight.detach().copy_(exact)
             if index == len(steps) - 1:  # no later loss would show it
                 _require_finite(float(torch.nn.utils.get_total_norm(weights)), index)
 
@@ -115,7 +122,7 @@ def _check_gradients_arrive(model: torch.nn.Module) -> None:
     unused = [
         name
         for name, layer in layers.items()
-        if not any(p.grad is not None and p.grad.any() for p in layer.factors().values())
+        if not any(p.grad is not None and p.grad.any() for p in layer.adapters.parameters())
     ]
     if len(unused) == len(layers):
         raise NibbletuneError(

@@ -1,7 +1,7 @@
-"""The language-model loss of a pack, by the fastest route that is right for the model."""
+"""The language-model loss of some examples, by the fastest route that is right for the model."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,27 +12,33 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from nibbletune import devices, kernels
+from nibbletune.data.examples import Example
 from nibbletune.errors import log
 from nibbletune.hf import probes
 from nibbletune.hf.attention import packed_attention, run_packed
 from nibbletune.hf.swaps import fused_modules
 from nibbletune.kernels.buffers import Pool
 from nibbletune.kernels.reference import widened
-from nibbletune.training.packing import Pack
+from nibbletune.training.classification import ClassLoss
+from nibbletune.training.packing import Pack, split_into_passes
 
 _TOKENS_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
 class SummedLoss:
-    """Called on a pack, gives the sum of its supervised tokens' losses."""
+    """Called on examples, gives the sum of their supervised tokens' losses."""
 
     model: Any
     tokens_per_pass: int  # 0 for a model that must see one example at a time
     transform: kernels.LogitTransform | None
     pool: Pool = field(default_factory=Pool)
 
-    def __call__(self, pack: Pack) -> torch.Tensor:
+    def passes(self, examples: Sequence[Example]) -> list[list[Example]]:
+        return split_into_passes(examples, self.tokens_per_pass)
+
+    def __call__(self, examples: Sequence[Example]) -> torch.Tensor:
+        pack = Pack.of(examples, self.model.device)
         if self.tokens_per_pass:
             run = partial(run_packed, self.model, pack.tokens, pack.lengths)
         else:
@@ -58,6 +64,9 @@ class SummedLoss:
         return torch.stack(losses).sum()
 
 
+Loss = SummedLoss | ClassLoss
+
+
 def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return functional.cross_entropy(widened(logits), targets, reduction="sum")
 
@@ -80,3 +89,7 @@ def summed_loss(model: Any) -> Iterator[SummedLoss]:
             budget = devices.tokens_per_pass(model.dtype)
             budget = min(budget, probes.longest_shared_row(model) or budget)
         yield SummedLoss(model, budget, transform)
+
+
+def loss_for(model: Any, *, classify: bool) -> AbstractContextManager[Loss]:
+    return nullcontext(ClassLoss(model.eval())) if classify else summed_loss(model)

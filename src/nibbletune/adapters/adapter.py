@@ -1,0 +1,131 @@
+"""One named adapter: a method on each target layer, and the tensors that it holds whole."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from nibbletune.adapters import whole
+from nibbletune.adapters.config import AdapterConfig, BOFTConfig, LoraConfig, OFTConfig
+from nibbletune.adapters.layer import AdaptedLayer, Method, adapted_layers
+from nibbletune.adapters.lora import Dora, Lora
+from nibbletune.adapters.rotations import Boft, Oft
+from nibbletune.adapters.targeting import find_targets, matches
+from nibbletune.adapters.tokens import TokenRows
+from nibbletune.adapters.views import EmbeddingView, LinearView, view_of, why_no_view
+from nibbletune.errors import NibbletuneError
+from nibbletune.quant.layers import replace_module
+
+
+@dataclass
+class Adapter:
+    name: str
+    config: AdapterConfig
+    methods: dict[str, Method]  # by layer
+    kept_whole: list[str]  # modules
+    trained_whole: list[str] = field(default_factory=list)  # tensors
+    # The model's parameters stay the same objects, and so stay tied and in their optimizer. Their
+    # values change places with these: the base's wait here while this adapter is active.
+    set_aside: dict[str, torch.Tensor] = field(default_factory=dict)
+    own_base: bool = False  # it is right only on packed weights that were made for it
+
+    @classmethod
+    def new(cls, model: nn.Module, name: str, config: AdapterConfig) -> "Adapter":
+        """Changes nothing in `model`, which has no adapted layers just now."""
+        kept = whole.modules_kept_whole(model, config)
+        methods = {
+            target: _new_method(model.get_submodule(target), target, config)
+            for target in find_targets(model, config, kept)
+        }
+        for target, rows in _token_rows(model, config).items():
+            if target in methods or whole.is_inside(target, kept):
+                raise NibbletuneError(
+                    f"{target} has trainable_token_indices, so it cannot also be a target or be "
+                    "in modules_to_save."
+                )
+            methods[target] = rows
+        return cls(name, config, methods, kept)
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """The methods', by their keys in a file."""
+        return {
+            f"{layer}.{key}": parameter
+            for layer, method in self.methods.items()
+            for key, parameter in method.stored().items()
+        }
+
+    def install(self, model: nn.Module, values: dict[str, torch.Tensor]) -> None:
+        """Inactive, as every other adapter must be. `values` replace the base's own tensors."""
+        tensors = whole.own_tensors(model)
+        self.trained_whole = whole.trained_names(
+            tensors, self.kept_whole, self.methods, self.config.bias
+        )
+        seen = set()
+        for name in [*values, *self.trained_whole]:
+            if id(tensors[name]) not in seen:
+                seen.add(id(tensors[name]))
+                own = tensors[name].detach()
+                self.set_aside[name] = values.get(name, own).to(own, copy=True)
+        for name, method in self.methods.items():
+            layer = model.get_submodule(name)
+            if not isinstance(layer, AdaptedLayer):
+                replace_module(model, name, layer := AdaptedLayer(layer))
+            layer.adapters[self.name] = method.train(layer.training)
+
+    def exchange_whole_tensors(self, model: nn.Module) -> None:
+        tensors = whole.own_tensors(model) if self.set_aside else {}
+        for name, waiting in self.set_aside.items():
+            live = tensors[name]
+            live.data, self.set_aside[name] = waiting.to(live), live.data
+
+    def set_trainable(self, model: nn.Module, trainable: bool) -> None:
+        tensors = whole.own_tensors(model)
+        for tensor in (*self.parameters().values(), *(tensors[n] for n in self.trained_whole)):
+            if isinstance(tensor, nn.Parameter):
+                tensor.requires_grad_(trainable)
+
+
+def switch(model: nn.Module, old: Adapter | None, new: Adapter | None) -> None:
+    for adapter in filter(None, (old, new)):
+        adapter.exchange_whole_tensors(model)
+    for layer in adapted_layers(model).values():
+        layer.active = new.name if new else None
+
+
+def _new_method(layer: nn.Module, name: str, config: AdapterConfig) -> Method:
+    if isinstance(config, OFTConfig):
+        return Oft(view_of(layer), name, config)
+    if isinstance(config, BOFTConfig):
+        return Boft(view_of(layer), name, config)
+    assert isinstance(config, LoraConfig)
+    return (Dora if config.use_dora else Lora)(view_of(layer), name, config)
+
+
+def _token_rows(model: Any, config: AdapterConfig) -> dict[str, TokenRows]:
+    wanted = getattr(config, "trainable_token_indices", None)
+    if not wanted:
+        return {}
+    modules = dict(model.named_modules())
+    if not isinstance(wanted, dict):
+        embedding = getattr(model, "get_input_embeddings", lambda: None)()
+        wanted = {next((n for n in modules if modules[n] is embedding), "embed_tokens"): wanted}
+    found: dict[str, TokenRows] = {}
+    groups = whole.tied_groups(whole.own_tensors(model))
+    for entry, indices in wanted.items():
+        names = [name for name in modules if matches(name, [entry])]
+        if not names or any(why_no_view(modules[name]) for name in names):
+            raise NibbletuneError(
+                f"trainable_token_indices: {entry} is not an embedding or a head."
+            )
+        for name in names:
+            if name in found:
+                continue
+            base = view_of(modules[name])
+            if not isinstance(base, EmbeddingView | LinearView):
+                raise NibbletuneError(f"trainable_token_indices: {name} has no rows for tokens.")
+            found[name] = TokenRows(base, list(indices))
+            tied = next((group for group in groups if f"{name}.weight" in group), [])
+            for other in {key.removesuffix(".weight") for key in tied} - {name}:
+                found[other] = TokenRows(view_of(modules[other]), list(indices), found[name])
+    return found
