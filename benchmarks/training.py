@@ -33,11 +33,12 @@ PATIENCE = 1.5  # a trial that takes this many times the best one's time has los
 class Bench:
     folder: Path
     device: str
+    method: str
 
     def ours(self, data: Path, out: str, *options: str) -> Figures:
         return self._run(
             *("-m", "nibbletune", "train", "--model", work.MODEL, "--data", data, "--json"),
-            *("--out", self.folder / out, "--overwrite", "--no-shuffle", "--rank", work.RANK),
+            *("--out", self.folder / out, "--overwrite", "--no-shuffle", "--method", self.method),
             *("--batch-size", work.BATCH_SIZE, "--lr", work.LEARNING_RATE, *options),
         )
 
@@ -58,19 +59,21 @@ class Bench:
 
 
 def best_peer_settings(bench: Bench, data: Path, first_dtype: str) -> tuple[str, int]:
+    """For each dtype, the micro-batch grows until that makes it slower."""
     speeds, limit = {}, None
     for dtype in sorted(PEER_DTYPES, key=lambda name: name != first_dtype):
         for micro_batch in PEER_MICRO_BATCHES:
-            start = time.perf_counter()
+            start, title = time.perf_counter(), f"trial: peer, {dtype}, micro-batch {micro_batch}:"
             try:
                 figures = bench.peer(data, dtype, micro_batch, limit)
             except subprocess.TimeoutExpired:
-                outcome = f"stopped at {PATIENCE} times the best trial's time"
-            else:
-                speeds[dtype, micro_batch] = figures["tokens_per_second"]
-                limit = min(limit or float("inf"), PATIENCE * (time.perf_counter() - start))
-                outcome = describe(figures)
-            print(f"trial: peer, {dtype}, micro-batch {micro_batch}: {outcome}", flush=True)
+                print(title, f"stopped at {PATIENCE} times the best trial's time", flush=True)
+                break
+            print(title, describe(figures), flush=True)
+            speeds[dtype, micro_batch] = figures["tokens_per_second"]
+            limit = min(limit or float("inf"), PATIENCE * (time.perf_counter() - start))
+            if speeds[dtype, micro_batch] < speeds.get((dtype, micro_batch // 2), 0):
+                break
     return max(speeds, key=speeds.__getitem__)
 
 
@@ -101,8 +104,10 @@ def base_flops(run: Path) -> float:
     return sum(4 * (body * step["tokens"] + head * step["supervised_tokens"]) for step in steps)
 
 
-def compare(bench: Bench, gsm8k: Path, repeats: int, settings: tuple[str, int] | None) -> None:
-    rows = work.read_gsm8k(gsm8k / "train.jsonl", work.TRAINING_ROWS)
+def compare(
+    bench: Bench, gsm8k: Path, count: int, repeats: int, settings: tuple[str, int] | None
+) -> None:
+    rows = work.read_gsm8k(gsm8k / "train.jsonl", count)
     data = work.write_rows(bench.folder / "train.jsonl", rows)
     # The seed that draws this adapter draws it again in each of our runs. The peer loads it.
     setup = bench.ours(data, "start", "--max-steps", "0")
@@ -149,6 +154,8 @@ def main() -> None:
     parser.add_argument(
         "--gsm8k", type=Path, required=True, help="a folder with train.jsonl and test.jsonl"
     )
+    parser.add_argument("--method", choices=["lora", "dora", "oft", "boft"], default="lora")
+    parser.add_argument("--rows", type=int, default=work.TRAINING_ROWS)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default="auto")
     parser.add_argument(
@@ -161,7 +168,13 @@ def main() -> None:
     logging.set_verbosity_error()
     settings = args.peer and (args.peer[0], int(args.peer[1]))
     with tempfile.TemporaryDirectory() as folder:
-        compare(Bench(Path(folder), args.device), args.gsm8k, args.repeats, settings)
+        compare(
+            Bench(Path(folder), args.device, args.method),
+            args.gsm8k,
+            args.rows,
+            args.repeats,
+            settings,
+        )
 
 
 if __name__ == "__main__":
