@@ -13,7 +13,7 @@ from work import MODEL
 def held_out_loss(adapter: Path, rows: list[dict[str, str]], device: torch.device) -> float:
     """The mean over answer and end tokens, in float32, on bitsandbytes' decoded weights."""
     base = load_packed(torch.float32, device).dequantize(torch.float32)
-    model = PeftModel.from_pretrained(base, adapter).eval()
+    model = PeftModel.from_pretrained(base, adapter).eval().merge_and_unload()
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     total, count = 0.0, 0
     for row in rows:

@@ -136,6 +136,13 @@ def test_a_classifier_is_trained_scored_and_merged(result, tmp_path, kind, dtype
         assert figures["macro_f1"] == pytest.approx((2 / 3 + 1 + 4 / 5) / 3)
 
 
+def test_a_loftq_run_is_merged_only_onto_its_own_base(call, llama, data, tmp_path):
+    call("train", "--model", llama, "--data", data, "--out", tmp_path / "run", "--init", "loftq")
+    merge = ("merge", tmp_path / "run", "--out", tmp_path / "merged")
+    assert "right on no other" in call(*merge, "--onto", "original")[2]
+    assert call(*merge)[0] == 0
+
+
 def test_merge_writes_the_dtype_asked_for_and_reports_its_error(result, run, tmp_path):
     assert 1e-4 < result("merge", run, "--out", tmp_path, "--dtype", "bf16")["max_error"] < 4e-3
     assert tiny.load_stock(tmp_path, dtype="auto").dtype == torch.bfloat16

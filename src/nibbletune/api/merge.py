@@ -43,6 +43,11 @@ def merge(
             "--base-quant is for merging another tool's adapter onto the weights that it was "
             "trained on. A run records its own, and --onto original uses none."
         )
+    if source.record and source.record.own_base and (onto_original or base):
+        raise NibbletuneError(
+            f"{adapter} corrects its own packed base, and is right on no other. "
+            "Merge it without --onto original and --base."
+        )
     wanted_dtype = None if dtype == "auto" else devices.parse_dtype(dtype)
     if onto_original and getattr(source.config(), "quantization_config", None):
         raise NibbletuneError(

@@ -1,6 +1,7 @@
 """Loading a base model and its tokenizer through transformers."""
 
 import hashlib
+import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,7 +51,7 @@ def load_base(
     options["ignore_mismatched_sizes"] = True  # so that the error below can name them
 
     try:
-        with _reading_tensor_by_tensor() as files:
+        with _reading_tensor_by_tensor() as files, _load_report(shown=architecture is None):
             model, report = _model_class(config, task, architecture).from_pretrained(
                 source, config=config, dtype=dtype or "auto", output_loading_info=True, **options
             )
@@ -153,6 +154,20 @@ def _check_same_quantization(source: str, stored: QuantConfig, wanted: QuantConf
             f"Use it as stored, or start from the float model to get {wanted.type}."
         )
     log.warning(f"{source} is already quantized; its own block size and scales are used.")
+
+
+@contextmanager
+def _load_report(*, shown: bool) -> Iterator[None]:
+    """Under a run it would call the head untrained, just before the adapter brings it."""
+
+    def passes(record: logging.LogRecord) -> bool:
+        return shown or "LOAD REPORT" not in record.getMessage()
+
+    modeling_utils.logger.addFilter(passes)
+    try:
+        yield
+    finally:
+        modeling_utils.logger.removeFilter(passes)
 
 
 @contextmanager
