@@ -57,6 +57,18 @@ def test_a_base_whose_weights_have_changed_is_refused(tmp_path, quant):
     assert adapted_layers(forced)
 
 
+def test_so_is_another_base_that_we_did_not_load(llama, tmp_path):
+    twin = tiny.load_stock(llama)
+    twin.model.norm.weight.data += 0.01  # as near as a fine-tune is
+    twin.save_pretrained(tmp_path / "twin")
+    tiny.adapt(tiny.load_stock(llama)).save_pretrained(tmp_path / "run")
+    for other in (tiny.load_stock(tmp_path / "twin"), tiny.build_model(seed=1)):
+        with pytest.raises(nt.NibbletuneError, match="does not hold the weights"):
+            nt.PeftModel.from_pretrained(other, tmp_path / "run")
+    same = nt.quantize_model(tiny.build_model(), "nf2")
+    assert adapted_layers(nt.PeftModel.from_pretrained(same, tmp_path / "run"))
+
+
 def test_a_base_that_packs_to_other_bytes_is_refused(llama, tmp_path):
     model = nt.quantize_model(tiny.load(llama, dtype="bfloat16"))
     tiny.adapt(model).save_pretrained(tmp_path)

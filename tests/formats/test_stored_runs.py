@@ -35,6 +35,13 @@ def test_format_1_merges(tmp_path):
     assert (tmp_path / "chat_template.jinja").read_text() == tiny.CHAT_TEMPLATE
 
 
+def test_format_1_with_a_base_of_its_own_in_our_layout():
+    """A 3-bit LoftQ DoRA classifier. Its logits came from stock transformers, after a merge."""
+    model, expected = tiny.load(FORMAT_1 / "loftq"), load_file(FORMAT_1 / "loftq.safetensors")
+    assert model.config.id2label == {0: "no", 1: "yes"}
+    assert tiny.error(model(expected["tokens"]).logits, expected["logits"]) < 1e-5
+
+
 def test_a_new_run_has_everything_that_format_1_has(run):
     def fields(folder):
         record = json.loads((folder / "nibbletune.json").read_text())

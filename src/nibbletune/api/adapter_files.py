@@ -42,7 +42,10 @@ def write(
     with unwrapped(model):
         trainable = [name for name, tensor in tensors.items() if tensor.requires_grad]
         not_in_base = provenance.not_in_base(model)
-        base, quantization = provenance.describe_base(model), provenance.quantization_of(model)
+        base, quantization = (
+            provenance.describe_base(model, adapter),
+            provenance.quantization_of(model),
+        )
         on_conv1d = any(layers.is_conv1d(model.get_submodule(name)) for name in adapter.methods)
         if adapter.own_base:
             run.require_room_for_base(destination)
@@ -73,7 +76,7 @@ def write(
 def read(
     model: nn.Module, folder: Path, name: str, check: BaseCheck, others: list[Adapter]
 ) -> Adapter:
-    """Installs the adapter, inactive. The model is left as it was unless everything fits."""
+    """Installs the adapter, inactive. Unless everything fits, only the vocabulary may grow."""
     config, record = peft.read_config(folder), run.read_record(folder)
     stored = peft.read_tensors(folder)
     for key, tensor in stored.items():
@@ -86,7 +89,7 @@ def read(
         values = _check_fit(model, adapter, stored, f"The adapter in {folder}")
         if record and check is not BaseCheck.NONE:
             provenance.check_base(
-                model, record, folder, adapter.kept_whole, exact=check is BaseCheck.SAME_BYTES
+                model, record, folder, adapter, exact=check is BaseCheck.SAME_BYTES
             )
         if record and record.own_base:
             own_base.install(model, record, folder, allowed=not others)

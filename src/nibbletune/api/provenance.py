@@ -14,13 +14,17 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from nibbletune.adapters import whole
+from nibbletune.adapters.adapter import Adapter
 from nibbletune.errors import NibbletuneError, log
 from nibbletune.formats.run import BaseRecord, QuantRecord, RunRecord
-from nibbletune.hf.loading import CLASSIFY, load_config
+from nibbletune.hf.loading import CLASSIFY, identify, load_config
+from nibbletune.hf.originals import weight_files
 from nibbletune.quant import model as layers
+from nibbletune.quant.layers import dense_weight_of
 from nibbletune.quant.spec import QuantSpec
 
 _ATTRIBUTE = "_nibbletune_base"
+_SAMPLE_SIZE = 64
 _DECODED = "_nibbletune_decoded"
 # Settings that loading chooses, or works out from an adapter's tensors.
 _OWN_BUSINESS = {"dtype", "quantization_config", "tie_word_embeddings", "use_cache", "vocab_size"}
@@ -36,9 +40,29 @@ def base_of(model: nn.Module) -> BaseRecord:
         return getattr(model, _ATTRIBUTE)
     # transformers or diffusers loaded it, or nobody did.
     name = str(getattr(getattr(model, "config", None), "_name_or_path", None) or "")
-    return BaseRecord(
-        source=str(Path(name).resolve()) if name and Path(name).is_dir() else name or None
+    if not name:
+        return BaseRecord()
+    source = str(Path(name).resolve()) if Path(name).is_dir() else name
+    remember_base(
+        model, identify(source, weight_files(BaseRecord(source=source), local_files_only=True))
     )
+    return base_of(model)
+
+
+def sample_of(model: nn.Module, adapter: Adapter) -> list[float]:
+    matrix = dense_weight_of(model.get_submodule(next(iter(adapter.methods))))
+    return [float(f"{value:.3g}") for value in matrix.flatten()[:_SAMPLE_SIZE].tolist()]
+
+
+def _is_another_model(model: nn.Module, adapter: Adapter, stored: BaseRecord) -> bool:
+    fingerprint = base_of(model).fingerprint
+    if fingerprint and stored.fingerprint:
+        return fingerprint != stored.fingerprint
+    here = sample_of(model, adapter)
+    if not stored.sample or len(here) != len(stored.sample) or not any(here):
+        return False
+    # Two bits keep a correlation of about 0.9. Unrelated weights have none.
+    return bool(torch.cosine_similarity(torch.tensor(here), torch.tensor(stored.sample), 0) < 0.6)
 
 
 def remember_decoded(model: nn.Module, weights: list[str]) -> None:
@@ -51,9 +75,9 @@ def not_in_base(model: nn.Module) -> list[str]:
     return [*whole.newly_initialised(model), *added_rows(model), *getattr(model, _DECODED, ())]
 
 
-def describe_base(model: nn.Module) -> BaseRecord:
+def describe_base(model: nn.Module, adapter: Adapter) -> BaseRecord:
     """With what it takes to build the same model around those weights again."""
-    base = base_of(model)
+    base = base_of(model).model_copy(update={"sample": sample_of(model, adapter)})
     if not isinstance(model, PreTrainedModel):
         return base
     update: dict[str, Any] = {"architecture": type(model).__name__}
@@ -122,16 +146,21 @@ def quantization_of(model: nn.Module, ignored: Collection[str] = ()) -> QuantRec
 
 
 def check_base(
-    model: nn.Module, record: RunRecord, folder: Path, kept_whole: list[str], *, exact: bool
+    model: nn.Module, record: RunRecord, folder: Path, adapter: Adapter, *, exact: bool
 ) -> None:
     """Refuses another model. Another quantization is refused if `exact`, and else reported."""
-    base, trained, here = base_of(model), record.quantization, quantization_of(model, kept_whole)
+    base, trained, here = (
+        base_of(model),
+        record.quantization,
+        quantization_of(model, adapter.kept_whole),
+    )
     if trained and here and trained.packed_hash == here.packed_hash:
         return
-    if base.fingerprint and record.base.fingerprint not in (None, base.fingerprint):
+    if _is_another_model(model, adapter, record.base):
         raise NibbletuneError(
-            f"{base.source} does not hold the weights that {folder} was trained on. Use the "
-            "original, or PeftModel.from_pretrained(base, adapter, allow_different_base=True)."
+            f"{base.source or 'This model'} does not hold the weights that {folder} was trained "
+            "on. Use the original, or PeftModel.from_pretrained(base, adapter, "
+            "allow_different_base=True)."
         )
     if record.own_base:
         return  # its packed layers are about to replace these

@@ -21,6 +21,7 @@ class BaseRecord(BaseModel):
     relative_source: str | None = None  # from the run, for when both folders have moved
     revision: str | None = None
     fingerprint: str | None = None
+    sample: list[float] | None = None  # for when there are no files to fingerprint
     task: str | None = None
     architecture: str | None = None  # the class that the adapter was trained on
     config_changes: dict[str, Any] = {}  # to the stored config: labels, a rope factor and the like

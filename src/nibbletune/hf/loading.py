@@ -81,13 +81,16 @@ def load_base(
         log.warning(f"{source} is stored as {stored.type}; using its decoded weights as floats.")
         dequantize_model(model)
 
-    is_local = Path(source).is_dir()
-    return model, BaseRecord(
-        source=str(Path(source, options.get("subfolder", "")).resolve()) if is_local else source,
-        revision=extract_commit_hash(files[0], None) if files and not is_local else None,
-        fingerprint=_fingerprint(files) if files else None,
-        task=task,
-    )
+    if Path(source).is_dir():
+        source = str(Path(source, options.get("subfolder", "")).resolve())
+    return model, identify(source, files).model_copy(update={"task": task})
+
+
+def identify(source: str, files: list[str]) -> BaseRecord:
+    if not files:
+        return BaseRecord(source=source)
+    revision = None if Path(source).is_dir() else extract_commit_hash(files[0], None)
+    return BaseRecord(source=source, revision=revision, fingerprint=_fingerprint(files))
 
 
 def load_tokenizer(source: str, revision: str | None = None) -> Any:

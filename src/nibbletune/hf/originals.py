@@ -23,7 +23,7 @@ def original_matrices(
     prefix = f"{getattr(model, 'base_model_prefix', '')}."
     with ExitStack() as files:
         homes = {}
-        for path in _weight_files(base) if layers else ():
+        for path in weight_files(base) if layers else ():
             file = files.enter_context(safe_open(path, framework="pt", backend="pread"))
             homes.update(dict.fromkeys(file.keys(), file))
 
@@ -42,14 +42,14 @@ def original_matrices(
         yield original
 
 
-def _weight_files(base: BaseRecord) -> list[str]:
+def weight_files(base: BaseRecord, **hub_options: bool) -> list[str]:
     def fetch(name: str) -> str | None:
         options = {"revision": base.revision, "_raise_exceptions_for_missing_entries": False}
-        return cached_file(base.source, name, **options)
+        return cached_file(base.source, name, **options, **hub_options)
 
     try:
         index = base.source and fetch(SAFE_WEIGHTS_INDEX_NAME)
         names = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else None
         return list(filter(None, map(fetch, names or [SAFE_WEIGHTS_NAME]))) if base.source else []
-    except OSError:
+    except (OSError, ValueError):
         return []
