@@ -18,6 +18,7 @@ Job = Callable[[], object]
 
 def our_job(job: str, model: str, run: Path, out: Path, option: str) -> Job:
     from nibbletune import load_model
+    from nibbletune.decoding.style import Style
     from nibbletune.jobs.generate import Dialogue
     from nibbletune.jobs.merge.floats import merge_to_floats
 
@@ -26,7 +27,7 @@ def our_job(job: str, model: str, run: Path, out: Path, option: str) -> Job:
     if job == "merge":
         options = {"base": None, "base_quant": None, "dtype": "auto", "overwrite": True}
         return lambda: merge_to_floats(str(run), out, onto_original=option == "original", **options)
-    dialogue = Dialogue(str(run), None, None, NEW_TOKENS, 0, None, None, "cpu", "auto")
+    dialogue = Dialogue(str(run), None, None, Style(NEW_TOKENS), None, "cpu")
     dialogue.answer(PROMPT)
     return lambda: dialogue.answer(PROMPT).tokens
 

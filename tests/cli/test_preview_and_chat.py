@@ -5,6 +5,7 @@ import re
 import pytest
 import tiny
 
+from nibbletune.decoding.style import Style
 from nibbletune.jobs.generate import Dialogue
 
 SHORT = ("--max-new-tokens", 8, "--device", "cpu", "--dtype", "float32")
@@ -56,16 +57,14 @@ def test_chat_answers_each_line_and_remembers_until_cleared(call, result, run, m
 @pytest.fixture
 def dialogue():
     def dialogue(model, system=None, tools=None):
-        return Dialogue(str(model), system, tools, 30, 0, None, None, "cpu", "float32")
+        return Dialogue(str(model), system, tools, Style(30), None, "cpu", "float32")
 
     return dialogue
 
 
 def prompts_of(dialogue):
-    seen = []
-    dialogue.model.get_input_embeddings().register_forward_pre_hook(
-        lambda _, inputs: seen.append(tiny.build_tokenizer().decode(inputs[0][0]))
-    )
+    seen, add = [], dialogue.engine.add
+    dialogue.engine.add = lambda a: seen.append(tiny.build_tokenizer().decode(a.prompt)) or add(a)
     return seen
 
 
@@ -74,7 +73,8 @@ def test_an_answer_is_passed_on_while_it_is_made(result, dialogue, llama, tmp_pa
     options = ("--max-steps", 40, "--lr", 0.02, "--out", tmp_path / "run")
     result("train", "--model", llama, "--data", data, *options)
     talk, pieces = dialogue(tmp_path / "run"), []
-    passes = prompts_of(talk)
+    passes = []
+    talk.model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
     talk.answer("Hi", lambda text: pieces.append((text, len(passes))))
     assert "".join(text for text, _ in pieces) == "a b c\n"
     assert "".join(text for text, made in pieces if made < len(passes) - 1).startswith("a b")

@@ -11,8 +11,10 @@ from modelfiles import prompt_from
 from real_templates import FOLDER
 
 import nibbletune as nt
+from nibbletune.decoding.answer import Answer
+from nibbletune.decoding.engine import Engine
+from nibbletune.decoding.style import Style
 from nibbletune.formats.run import read_record
-from nibbletune.jobs import generate
 from nibbletune.jobs.generate import Dialogue
 from nibbletune.jobs.train.inputs import Inputs, reader_for_training
 from nibbletune.models.sources import resolve
@@ -41,7 +43,7 @@ def asked(result, monkeypatch):
     def asked(model, *flags):
         seen = []
         with monkeypatch.context() as patch:
-            patch.setattr(generate, "continuation", lambda _, row, *rest: seen.append(row) or [1])
+            patch.setattr(Engine, "add", lambda _, a: seen.append(a.prompt) or a.finish("stop"))
             result("generate", model, "--prompt", "Hi", *flags)
         return tiny.build_tokenizer().decode(seen[0])
 
@@ -152,7 +154,7 @@ def test_an_empty_thought_is_not_shown_and_a_real_one_leaves_the_history(train, 
     base = tiny.save_model(tmp_path / "base", template=OPENS_A_THOUGHT)
     rows = [{"prompt": "A", "completion": "no"}, {"prompt": "B", "completion": "hm</think>so"}]
     run = train(base, rows, "--lr", 0.02, steps=120)
-    talk, pieces = Dialogue(str(run), None, None, 30, 0, None, None, "cpu", "float32"), []
+    talk, pieces = Dialogue(str(run), None, None, Style(30), None, "cpu", "float32"), []
     assert talk.answer("A", pieces.append).text == "no" == "".join(pieces).rstrip()
     talk.turns.clear()
     assert talk.answer("B").text == "hm\n</think>\n\nso"
@@ -173,7 +175,11 @@ def test_a_temperature_of_zero_takes_the_likeliest_token_whatever_is_stored(llam
         for _ in range(25):
             tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
     model.generation_config.update(**stored)
-    assert generate.continuation(model, tokens[:4], 25, []) == tokens[4:]
+    engines = [Engine(model), Engine(model)]
+    engines[1].stepper = None  # which leaves the answer to transformers' loop
+    for engine in engines:
+        (answer,) = engine.run([Answer(tokens[:4], 25, [])])
+        assert answer.tokens == tokens[4:]
     assert model.generation_config.to_dict().items() >= stored.items()
 
 

@@ -20,22 +20,40 @@ def command(
     max_new_tokens: shared.MaxNewTokens = 256,
     temperature: shared.Temperature = 0.0,
     seed: shared.Seed = None,
+    top_p: shared.TopP = None,
+    top_k: shared.TopK = None,
+    min_p: shared.MinP = None,
+    repetition_penalty: shared.RepetitionPenalty = None,
+    stop: shared.Stop = None,
+    json_schema: shared.JsonSchema = None,
+    matmul: shared.Matmul = "auto",
     quant: shared.Quant = None,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
     as_json: shared.Json = False,
 ) -> None:
     """Talk to a model, one turn for each line of input."""
+    from nibbletune.decoding.style import Style
     from nibbletune.jobs.generate import Dialogue, Generation
 
-    dialogue = Dialogue(
-        model, system, tools, max_new_tokens, temperature, seed, quant, device, dtype
+    style = Style.of(
+        max_new_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        stop=stop,
+        json_schema=json_schema,
+        matmul=matmul,
     )
+    dialogue = Dialogue(model, system, tools, style, quant, device, dtype)
     if not dialogue.remembers:
         log.warning("The model has no chat template, so it continues each line by itself.")
     at_keyboard = not as_json and sys.stdin.isatty() and sys.stdout.isatty()
     if at_keyboard:
-        _ = dialogue.model  # wait now, not after the first line
+        _ = dialogue.engine  # wait now, not after the first line
         say("/clear forgets the conversation, Ctrl-C stops an answer, and /exit or Ctrl-D ends.")
 
     last = Generation("", 0, 0.0)
@@ -44,17 +62,13 @@ def command(
             dialogue.turns.clear()
             continue
         try:
-            last = dialogue.answer(line, None if as_json else _show)
+            last = dialogue.answer(line, None if as_json else shared.show)
         except (KeyboardInterrupt, NibbletuneError) as error:
             if not at_keyboard:
                 raise
             say(f"\n{error}".rstrip(" "))
     if as_json:
         print(json.dumps(asdict(last) | {"messages": dialogue.turns}))
-
-
-def _show(text: str) -> None:
-    print(shared.printable(text), end="", flush=True)
 
 
 def _lines(first: str | None, *, at_keyboard: bool) -> Iterator[str]:

@@ -13,6 +13,13 @@ def command(
     max_new_tokens: shared.MaxNewTokens = 256,
     temperature: shared.Temperature = 0.0,
     seed: shared.Seed = None,
+    top_p: shared.TopP = None,
+    top_k: shared.TopK = None,
+    min_p: shared.MinP = None,
+    repetition_penalty: shared.RepetitionPenalty = None,
+    stop: shared.Stop = None,
+    json_schema: shared.JsonSchema = None,
+    matmul: shared.Matmul = "auto",
     quant: shared.Quant = None,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
@@ -29,8 +36,17 @@ def command(
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         seed=seed,
+        top_p=top_p,
+        top_k=top_k,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        stop=stop,
+        json_schema=json_schema,
+        matmul=matmul,
         quant=quant,
         device=device,
         dtype=dtype,
+        on_text=None if as_json else shared.show,
     )
-    shared.report(result, result.text, as_json=as_json)
+    if as_json:
+        shared.report(result, result.text, as_json=True)

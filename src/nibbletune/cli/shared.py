@@ -4,8 +4,9 @@ import json
 import sys
 from collections.abc import Mapping
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -53,11 +54,34 @@ Tools = Annotated[Path | None, Option(help="A JSON file that lists the tools it 
 MaxNewTokens = Annotated[int, Option(min=1, help="The longest answer.")]
 Temperature = Annotated[float, Option(min=0, help="0 takes the likeliest token.")]
 Seed = Annotated[int | None, Option(help="For repeatable sampling.")]
+_STORED = "the model's own"
+_Share = partial(Option, min=0, max=1, show_default=_STORED)
+TopP = Annotated[float | None, _Share(help="Sample from the likeliest tokens that add up to this.")]
+TopK = Annotated[
+    int | None,
+    Option(min=0, help="Sample from this many tokens; 0 is all.", show_default=f"{_STORED}, or 50"),
+]
+MinP = Annotated[float | None, _Share(help="Skip tokens under this share of the best one's odds.")]
+RepetitionPenalty = Annotated[
+    float | None, Option(min=0, help="Above 1, a token that was used is less likely.")
+]
+Stop = Annotated[list[str] | None, Option(help="End the answer before this text. Repeatable.")]
+JsonSchema = Annotated[
+    Path | None, Option(help="A file with the JSON schema that the answer must follow.")
+]
+Matmul = Annotated[
+    Literal["auto", "int8", "float"],
+    Option(case_sensitive=False, help="How to multiply by the quantized weights."),
+]
 
 
 def printable(text: str) -> str:
     encoding = sys.stdout.encoding or "utf-8"
     return without_control_codes(text).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def show(piece: str) -> None:
+    print(printable(piece), end="", flush=True)
 
 
 def figures(metrics: Mapping[str, Any]) -> str:

@@ -1,1 +1,1 @@
-"""Having a model write: one answer as it comes, or many at once."""
+"""Having a model write: one engine for single answers, batches and the server."""

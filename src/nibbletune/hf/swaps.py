@@ -33,37 +33,69 @@ _ROTARY = "apply_rotary_pos_emb"
 _ATTENTION = "scaled_dot_product_attention"
 
 
+class Fusions:
+    """Probed once, and quick to apply. They hold the tensors of the adapter that is active now."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._swaps: list[tuple[dict[str, Any], str, Any]] = []
+        with self.applied() as undo:
+            for owner, name, value in _fusions(model):  # later probes see the earlier swaps
+                self._swaps.append((vars(owner), name, value))
+                _swap(undo, *self._swaps[-1])
+
+    @contextmanager
+    def applied(self) -> Iterator[ExitStack]:
+        with ExitStack() as undo:
+            for swap in self._swaps:
+                _swap(undo, *swap)
+            yield undo
+
+
+def _swap(undo: ExitStack, attributes: dict[str, Any], name: str, value: Any) -> None:
+    if name in attributes:
+        undo.callback(attributes.__setitem__, name, attributes[name])
+    else:
+        undo.callback(attributes.pop, name)
+    attributes[name] = value
+
+
 @contextmanager
 def fused_modules(model: nn.Module) -> Iterator[None]:
-    with ExitStack() as undo:
-        undo.enter_context(weights_left_packed(model))
-        for parent in list(model.modules()):
-            for module, forward in [(parent, _fused_forward(parent)), *_fused_siblings(parent)]:
-                if forward:
-                    module.forward = forward
-                    undo.callback(delattr, module, "forward")
-        # Not a module but a function, which each model's source file defines.
-        for source in {sys.modules.get(type(module).__module__) for module in model.modules()}:
-            original = getattr(source, _ROTARY, None)
-            if original and (fused := _fused_rotary(original)):
-                setattr(source, _ROTARY, fused)
-                undo.callback(setattr, source, _ROTARY, original)
+    with Fusions(model).applied():
         yield
+
+
+def _fusions(model: nn.Module) -> Iterator[tuple[object, str, Any]]:
+    for module, forward in _left_packed(model):
+        yield module, "forward", forward
+    for parent in list(model.modules()):
+        for module, fused in [(parent, _fused_forward(parent)), *_fused_siblings(parent)]:
+            if fused:
+                yield module, "forward", fused
+    # Not a module but a function, which each model's source file defines.
+    for source in {sys.modules.get(type(module).__module__) for module in model.modules()}:
+        original = getattr(source, _ROTARY, None)
+        if original and (rotary := _fused_rotary(original)):
+            yield source, _ROTARY, rotary
 
 
 @contextmanager
 def weights_left_packed(model: nn.Module) -> Iterator[None]:
-    """T5 asks a weight for its dtype in every pass, and each time it would be unpacked whole."""
     with ExitStack() as undo:
-        for module in model.modules():
-            if type(module).__name__.endswith("ActDense") and "forward" not in vars(module):
-                layer: Any = partial(module.get_submodule("wo"))
-                base = getattr(layer.func, "base_layer", layer.func)
-                layer.weight = torch.empty(0, dtype=dtype_of(base))
-                stand_in = SimpleNamespace(**vars(module) | module._modules | {"wo": layer})
-                module.forward = partial(type(module).forward, stand_in)
-                undo.callback(delattr, module, "forward")
+        for module, forward in _left_packed(model):
+            _swap(undo, vars(module), "forward", forward)
         yield
+
+
+def _left_packed(model: nn.Module) -> Iterator[tuple[nn.Module, Forward]]:
+    """T5 asks a weight for its dtype in every pass, and each time it would be unpacked whole."""
+    for module in model.modules():
+        if type(module).__name__.endswith("ActDense") and "forward" not in vars(module):
+            layer: Any = partial(module.get_submodule("wo"))
+            base = getattr(layer.func, "base_layer", layer.func)
+            layer.weight = torch.empty(0, dtype=dtype_of(base))
+            stand_in = SimpleNamespace(**vars(module) | module._modules | {"wo": layer})
+            yield module, partial(type(module).forward, stand_in)
 
 
 @contextmanager

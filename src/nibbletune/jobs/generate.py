@@ -1,26 +1,26 @@
 """The generate and chat jobs: a model's answers."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import TextStreamer
-
 from nibbletune import devices
 from nibbletune.data.answers import Answers
 from nibbletune.data.chat import ChatFormat
 from nibbletune.data.messages import Message, Turns
-from nibbletune.data.questions import after_lead
 from nibbletune.data.readers import json_values
 from nibbletune.data.special_tokens import SpeltTokens
-from nibbletune.decoding.continuation import continuation, room_after, stop_tokens
+from nibbletune.decoding.answer import Answer
+from nibbletune.decoding.engine import Engine
+from nibbletune.decoding.limits import room_after, stop_tokens
+from nibbletune.decoding.schema import Schemas
+from nibbletune.decoding.style import JsonSchema, Style
+from nibbletune.decoding.text import Text
 from nibbletune.errors import NibbletuneError, log
 from nibbletune.hf.loading import context_length
-from nibbletune.hf.swaps import fused_modules
 from nibbletune.models.loading import load_source, parse_quant
 from nibbletune.models.sources import Source, StrPath, resolve
 from nibbletune.models.taught import prompting_of
@@ -43,12 +43,10 @@ class Dialogue:
     model_name: str
     system: str | None
     tools: Path | list[dict[str, Any]] | None
-    max_new_tokens: int
-    temperature: float
-    seed: int | None
-    quant: str | None
-    device: str
-    dtype: str
+    style: Style
+    quant: str | None = None
+    device: str = "auto"
+    dtype: str = "auto"
 
     def __post_init__(self) -> None:
         source = resolve(self.model_name)
@@ -83,35 +81,44 @@ class Dialogue:
         dtype = devices.choose_dtype(self.dtype, device)
         model = load_source(self._source, quant=parse_quant(self.quant), device=device, dtype=dtype)
         self._task.require_usable(model)
-        if self.seed is not None:
-            torch.manual_seed(self.seed % 2**63)
         return model.requires_grad_(False)
+
+    @cached_property
+    def engine(self) -> Engine:
+        return Engine(self.model, self.style.matmul)
+
+    @cached_property
+    def _schemas(self) -> Schemas:
+        return Schemas(self._tokenizer, stop_tokens(self.model, self._tokenizer))
 
     def answer(self, prompt: str, on_text: Callable[[str], None] | None = None) -> Generation:
         """`on_text` gets the answer piece by piece."""
-        turns, tokens = self._fitting(prompt)
-        limit = room_after(self._config, len(tokens), self.max_new_tokens)
+
+        def on_token(token: int) -> bool:
+            if (piece := text.push(token)) and on_text:
+                on_text(piece)
+            return text.stopped
+
+        (turns, tokens), style = self._fitting(prompt), self.style
+        limit = room_after(self._config, len(tokens), style.max_new_tokens)
         if note := self._spelt.note_about_text(prompt):
             log.warning(f"In the prompt, {note}.")
-        model, history = self.model, [*self._opening, *turns]
-        stops = stop_tokens(model, self._tokenizer)
+        engine, history = self.engine, [*self._opening, *turns]
         lead = self._answers.lead(history, self._tools) if self.remembers else ""
-        # Some models mark a call with a special token.
-        reply = _Reply(self._tokenizer, stops, lead, on_text, skip_special_tokens=not self._tools)
-        with fused_modules(model):
-            start = time.perf_counter()
-            answer = continuation(
-                model, tokens, limit, stops, self.temperature, reply if on_text else None
-            )
-            seconds = time.perf_counter() - start
-        stopped = answer[-1] in stops
-        if not stopped:
-            cause = "--max-new-tokens" if limit == self.max_new_tokens else "the model's context"
+        text = Text(self._tokenizer, style.stop, lead, keep_special=bool(self._tools))
+        constraint = None if style.schema is None else self._schemas.constraint(style.schema)
+        stops, start = stop_tokens(self.model, self._tokenizer), time.perf_counter()
+        (answer,) = engine.run([Answer(tokens, limit, stops, style.sampling, constraint, on_token)])
+        seconds = time.perf_counter() - start
+        answer.require_success()
+        if on_text:
+            on_text(text.finish() + "\n")
+        if answer.end == "length":
+            cause = "--max-new-tokens" if limit == style.max_new_tokens else "the model's context"
             log.warning(f"Stopped after {limit} tokens, the limit of {cause}.")
-        written = answer[:-1] if stopped else answer
-        text = reply.text(written)
-        self.turns = [*turns, self._turn(text, self._tokenizer.decode(written), history)]
-        return Generation(text, len(answer), len(answer) / seconds)
+        written = text.before_stop(self._tokenizer.decode(answer.written))
+        self.turns = [*turns, self._turn(text.whole, written, history)]
+        return Generation(text.whole, len(answer.tokens), len(answer.tokens) / seconds)
 
     def _turn(self, text: str, written: str, history: list[Message]) -> Message:
         """With a thought apart from the answer, so that the template treats it as in training."""
@@ -125,7 +132,8 @@ class Dialogue:
         """The turns to answer and their tokens, without the oldest if the context is short."""
         turns = [*self.turns * self.remembers, {"role": "user", "content": prompt}]
         tokens, whole, context = self._prompt_tokens(turns), len(turns), self._context or 2**63
-        while len(turns) > 1 and len(tokens) + min(self.max_new_tokens, context // 4) > context:
+        room = min(self.style.max_new_tokens, context // 4)
+        while len(turns) > 1 and len(tokens) + room > context:
             turns = turns[2:]
             tokens = self._prompt_tokens(turns)
         if not tokens:
@@ -152,13 +160,34 @@ def generate(
     max_new_tokens: int = 256,
     temperature: float = 0.0,
     seed: int | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
+    stop: str | Sequence[str] | None = None,
+    json_schema: JsonSchema = None,
+    matmul: str = "auto",
     quant: Any = None,
     device: str = "auto",
     dtype: str = "auto",
+    on_text: Callable[[str], None] | None = None,
 ) -> Generation:
-    """Answers a prompt, or a conversation that ends with the user's turn."""
-    if max_new_tokens < 1 or temperature < 0:
-        raise NibbletuneError("max_new_tokens must be at least 1, and temperature at least 0.")
+    """Answers a prompt, or a conversation that ends with the user's turn.
+
+    `on_text` gets the answer piece by piece while it is written, and then a line break.
+    """
+    style = Style.of(
+        max_new_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        stop=stop,
+        json_schema=json_schema,
+        matmul=matmul,
+    )
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     turns = turns if isinstance(prompt, str) else Turns(log.warning, False).messages(turns, [])
     if not turns or turns[-1]["role"] != "user":
@@ -168,13 +197,11 @@ def generate(
             raise NibbletuneError("Give the system message in the conversation or as system=.")
         system = turns.pop(0)["content"]
     listed = tools if tools is None or isinstance(tools, list) else Path(tools)
-    dialogue = Dialogue(
-        str(model), system, listed, max_new_tokens, temperature, seed, quant, device, dtype
-    )
+    dialogue = Dialogue(str(model), system, listed, style, quant, device, dtype)
     if turns[:-1] and not dialogue.remembers:
         raise NibbletuneError("The model has no chat template, so it takes one prompt at a time.")
     dialogue.turns = turns[:-1]
-    return dialogue.answer(turns[-1]["content"])
+    return dialogue.answer(turns[-1]["content"], on_text)
 
 
 def _writer(source: Source, name: str) -> WritingTask:
@@ -186,49 +213,3 @@ def _writer(source: Source, name: str) -> WritingTask:
     raise NibbletuneError(
         f"{name} is {kind.noun}, and writes no text. Use `nibbletune predict` or `nibbletune eval`."
     )
-
-
-class _Reply(TextStreamer):
-    """An answer's text, whole or piece by piece, without the `lead` that every answer has."""
-
-    def __init__(
-        self,
-        tokenizer: Any,
-        stops: list[int],
-        lead: str,
-        on_text: Callable[[str], None] | None,
-        **decoding: bool,
-    ) -> None:
-        super().__init__(tokenizer, **decoding)
-        self._stops, self._lead, self._on_text = stops, lead if lead.strip() else "", on_text
-        self._held: list[int] | None = []  # while they may still be the lead
-
-    def text(self, tokens: list[int]) -> str:
-        return str(
-            self.tokenizer.decode(
-                after_lead(tokens, self._lead, self.tokenizer), **self.decode_kwargs
-            )
-        )
-
-    def put(self, value: torch.Tensor) -> None:
-        if value.dim() > 1 or int(value) in self._stops:  # the prompt comes first, as a batch
-            return
-        if self._held is None:
-            super().put(value)
-            return
-        self._held.append(int(value))
-        if not self._lead[:-1].startswith(self.tokenizer.decode(self._held)):
-            self._release()
-
-    def end(self) -> None:
-        self._release()
-        super().end()
-
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        if self._on_text:
-            self._on_text(text + "\n" * stream_end)
-
-    def _release(self) -> None:
-        held, self._held = after_lead(self._held or [], self._lead, self.tokenizer), None
-        if held:
-            super().put(torch.tensor(held))

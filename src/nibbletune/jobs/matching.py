@@ -10,6 +10,7 @@ import torch
 
 from nibbletune.data.answers import THOUGHT_TAG
 from nibbletune.data.examples import Example, Examples
+from nibbletune.decoding.style import Style
 from nibbletune.errors import NibbletuneError, log
 from nibbletune.progress import progress_bar
 from nibbletune.tasks.task import Task
@@ -36,7 +37,7 @@ def match_answers(
     assert isinstance(task, WritingTask)
     exchanges, valid = _exchanges(task, examples), list[bool]()
     with (
-        task.predictor(model, tokenizer, max_new_tokens) as predictor,
+        task.predictor(model, tokenizer, Style(max_new_tokens, matmul="float")) as predictor,
         progress_bar("generate", count) as bar,
     ):
         while batch := list(islice(exchanges, _ANSWERS_AT_ONCE)):

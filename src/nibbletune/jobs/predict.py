@@ -1,11 +1,11 @@
 """The predict job: rows in, and the same rows out with the model's prediction."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -15,18 +15,20 @@ from nibbletune.data.notes import Notes
 from nibbletune.data.readers import Row
 from nibbletune.data.readers.json_values import with_real_numbers
 from nibbletune.data.records import Skipped
-from nibbletune.data.row_encoder import Draft, RowEncoder, Skip
+from nibbletune.data.row_encoder import RowEncoder, Skip
 from nibbletune.data.special_tokens import SpeltTokens
 from nibbletune.data.writers import Writer
+from nibbletune.decoding.style import JsonSchema, Style
 from nibbletune.errors import NibbletuneError, log, muted
 from nibbletune.formats import atomic
+from nibbletune.jobs.answering import Answering, Question
 from nibbletune.jobs.frozen_model import Loader
 from nibbletune.models.sources import StrPath, resolve
-from nibbletune.progress import Bar, progress_bar, say
+from nibbletune.progress import progress_bar, say
 from nibbletune.settings import given_data_sets
 from nibbletune.tasks.reader import Reader
 from nibbletune.tasks.table import choose_task, require_trained
-from nibbletune.tasks.task import Predictor
+from nibbletune.tasks.writing import WritingTask
 
 _ROWS_AT_ONCE = 1024  # they are sorted by length, so that little of a batch is padding
 
@@ -42,11 +44,6 @@ class PredictResult:
     skipped: int  # rows whose prediction is empty
 
 
-class _Question(NamedTuple):
-    row: dict[str, Any]  # as the file has it
-    drafts: list[Draft]  # none if it is skipped
-
-
 def predict(
     model: StrPath,
     data: Any,
@@ -55,6 +52,15 @@ def predict(
     task: str | None = None,
     quant: Any = None,
     max_new_tokens: int = 256,
+    temperature: float = 0.0,
+    seed: int | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
+    stop: str | Sequence[str] | None = None,
+    json_schema: JsonSchema = None,
+    matmul: str = "auto",
     template: str | None = None,
     max_length: int | None = None,
     encoding: str | None = None,
@@ -67,11 +73,26 @@ def predict(
     data, out = given_data_sets(data), Path(out)
     writer, source = Writer(out), resolve(model)
     _require_free(out, data, overwrite=overwrite)
-    if max_new_tokens < 1:
-        raise NibbletuneError("max_new_tokens must be at least 1.")
+    style = Style.of(
+        max_new_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        stop=stop,
+        json_schema=json_schema,
+        matmul=matmul,
+    )
     named = replace(Columns.from_options(columns), predicting=True)
     kind = choose_task(source, task, DataSets(data, named, encoding, held_out=True))
     chosen = require_trained(kind, source)
+    if not isinstance(chosen, WritingTask) and style != Style(max_new_tokens, matmul=style.matmul):
+        raise NibbletuneError(
+            f"{model} is {chosen.noun}, and writes no text. Leave out the options for sampling, "
+            "--stop and --json-schema."
+        )
     load = Loader.of(chosen, device, dtype)
     reader = Reader.of(
         source, named, max_length, chosen, template, encoding=encoding, as_taught=True
@@ -82,10 +103,10 @@ def predict(
     with atomic.new_file(out) as file, torch.no_grad():
         loaded = load(source, quant)
         with (
-            chosen.predictor(loaded, reader.tokenizer, max_new_tokens) as predictor,
+            chosen.predictor(loaded, reader.tokenizer, style) as predictor,
             progress_bar("predict", rows) as bar,
         ):
-            answering = _Answering(encoder, predictor, chosen.typical_prediction, bar)
+            answering = Answering(encoder, predictor, chosen.typical_prediction, bar)
             batches = _batches(_questions(reader, encoder, data, Notes(), Notes(), quietly=True))
             writer.write(file, (row for batch in batches for row in answering.rows(batch)))
     seconds, tokens = time.perf_counter() - answering.start, answering.tokens
@@ -141,7 +162,7 @@ def _questions(
     notes: Notes,
     *,
     quietly: bool = False,
-) -> Iterator[_Question]:
+) -> Iterator[Question]:
     spelt = SpeltTokens(reader.tokenizer)
     for records in map(reader.records, data):
         for place, record in _muted(iter(records)) if quietly else records:
@@ -157,7 +178,7 @@ def _questions(
             if note := spelt.note_about(record) or encoder.note_about(record):
                 notes.add(place, note)
             row = written.written if isinstance(written, Row) else with_real_numbers(written)
-            yield _Question(row, drafts)
+            yield Question(row, drafts)
 
 
 def _muted(items: Iterator[Any]) -> Iterator[Any]:
@@ -170,33 +191,6 @@ def _muted(items: Iterator[Any]) -> Iterator[Any]:
         yield item
 
 
-def _batches(questions: Iterator[_Question]) -> Iterator[list[_Question]]:
+def _batches(questions: Iterator[Question]) -> Iterator[list[Question]]:
     while batch := list(islice(questions, _ROWS_AT_ONCE)):
         yield batch
-
-
-class _Answering:
-    def __init__(
-        self, encoder: RowEncoder, predictor: Predictor, typical: dict[str, Any], bar: Bar
-    ) -> None:
-        self._encoder, self._predictor, self._bar = encoder, predictor, bar
-        self._nothing, self.start = dict.fromkeys(typical), time.perf_counter()
-        self.tokens = self.truncated = self.cut = 0
-
-    def rows(self, batch: list[_Question]) -> list[dict[str, Any]]:
-        asked = [place for place, question in enumerate(batch) if question.drafts]
-        encoded = dict(
-            zip(asked, self._encoder.encode([batch[p].drafts for p in asked]), strict=True)
-        )
-        asked = [place for place in asked if any(each.tokens for each in encoded[place])]
-        self.truncated += sum(any(each.truncated for each in row) for row in encoded.values())
-        rows = [question.row | self._nothing for question in batch]
-        for found in self._predictor([[each.example() for each in encoded[p]] for p in asked]):
-            rows[asked[found.row]] |= found.values
-            self.tokens, self.cut = self.tokens + found.tokens, self.cut + found.is_cut
-            self._bar.advance(
-                1, f"{self.tokens / (time.perf_counter() - self.start):,.0f} tokens/s"
-            )
-        if len(asked) < len(batch):
-            self._bar.advance(len(batch) - len(asked))
-        return rows

@@ -20,6 +20,7 @@ from nibbletune.data.fields import text_of
 from nibbletune.data.records import Fields, Record
 from nibbletune.data.row_encoder import Draft, Encoded, RowEncoder, Skip
 from nibbletune.data.texts import TEXTS, text_columns
+from nibbletune.decoding.style import Style
 from nibbletune.errors import NibbletuneError
 from nibbletune.formats.prompting import Prompting
 from nibbletune.formats.sentence_model import MODULES_FILE, SentenceModel
@@ -121,7 +122,7 @@ class Embed(Task):
             yield VectorRunner(model, budget, self.sentence, skips_padding=skips_padding)
 
     @contextmanager
-    def predictor(self, model: Any, tokenizer: Any, max_new_tokens: int) -> Iterator[Predictor]:
+    def predictor(self, model: Any, tokenizer: Any, style: Style) -> Iterator[Predictor]:
         def predict(rows: Sequence[Sequence[Example]]) -> Iterator[Prediction]:
             for place, (vector,) in runner.by_row(runner, rows):
                 yield Prediction(place, {"prediction": shortest(vector)}, len(rows[place][0]))

@@ -12,6 +12,7 @@ from torch import nn
 
 from nibbletune import devices
 from nibbletune.data.examples import Example, Examples
+from nibbletune.decoding.style import Style
 from nibbletune.models.sources import Source
 from nibbletune.tasks.findings import Finding, worst_mistakes
 from nibbletune.tasks.padded import PaddedRunner, choose_padding, padded_inputs, tuned
@@ -72,7 +73,7 @@ class HeadTask(Task):
             yield HeadRunner(model, budget, self, skips_padding=skips_padding)
 
     @contextmanager
-    def predictor(self, model: Any, tokenizer: Any, max_new_tokens: int) -> Iterator[Predictor]:
+    def predictor(self, model: Any, tokenizer: Any, style: Style) -> Iterator[Predictor]:
         def predict(rows: Sequence[Sequence[Example]]) -> Iterator[Prediction]:
             for place, logits in runner.by_row(runner.logits, rows):
                 values, *rest = map(self.read, logits, rows[place])
@@ -83,10 +84,15 @@ class HeadTask(Task):
         with self.runner(model) as runner:
             yield predict
 
-    def sample(self, model: Any, tokenizer: Any, example: Example) -> tuple[str, str, str]:
+    def samples(
+        self, model: Any, tokenizer: Any, examples: Sequence[Example]
+    ) -> list[tuple[str, str, str]]:
         with self.runner(model) as runner:
-            _, (outcome,) = runner.judge([example])
-        return self._shown_outcome(outcome, example, tokenizer, tokenizer.decode(example.tokens))
+            outcomes = [runner.judge([example])[1][0] for example in examples]
+        return [
+            self._shown_outcome(outcome, example, tokenizer, tokenizer.decode(example.tokens))
+            for outcome, example in zip(outcomes, examples, strict=True)
+        ]
 
     def findings(
         self, outcomes: Sequence[Outcome], examples: Examples, tokenizer: Any

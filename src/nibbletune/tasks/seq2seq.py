@@ -19,7 +19,7 @@ from nibbletune.data.fields import text_of
 from nibbletune.data.messages import Message, Tool
 from nibbletune.data.records import Fields, Record
 from nibbletune.data.row_encoder import Draft, Encoded, RowEncoder, Skip
-from nibbletune.decoding.continuation import greedy_settings
+from nibbletune.decoding.stock import greedy_settings
 from nibbletune.errors import NibbletuneError
 from nibbletune.formats.prompting import Prompting
 from nibbletune.hf import probes

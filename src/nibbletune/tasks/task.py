@@ -15,6 +15,7 @@ from nibbletune.data.columns import Columns
 from nibbletune.data.data_sets import DataSets
 from nibbletune.data.examples import Example, Examples
 from nibbletune.data.row_encoder import RowEncoder
+from nibbletune.decoding.style import Style
 from nibbletune.formats.prompting import Prompting
 from nibbletune.hf.loading import context_length
 from nibbletune.kernels.buffers import Pool
@@ -139,7 +140,7 @@ class Task(ABC):
 
     @abstractmethod
     def predictor(
-        self, model: Any, tokenizer: Any, max_new_tokens: int
+        self, model: Any, tokenizer: Any, style: Style
     ) -> AbstractContextManager[Predictor]: ...
 
     @property
@@ -191,9 +192,11 @@ class Task(ABC):
         """What the report shows of them."""
         yield from ()
 
-    def sample(self, model: Any, tokenizer: Any, example: Example) -> tuple[str, str, str] | None:
-        """For the report: the input, the answer in the data, and the model's."""
-        return None
+    def samples(
+        self, model: Any, tokenizer: Any, examples: Sequence[Example]
+    ) -> list[tuple[str, str, str]]:
+        """For the report: each one's input, the answer in the data, and the model's."""
+        return []
 
     @property
     def has_odds(self) -> bool:

@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 from nibbletune.data.chat import stop_token_ids
 from nibbletune.data.examples import Example, Examples
 from nibbletune.data.messages import Message, Tool
-from nibbletune.data.questions import after_lead
-from nibbletune.decoding.continuation import Batches, continuation, room_after, stop_tokens
+from nibbletune.decoding.answer import Answer
+from nibbletune.decoding.engine import Engine
+from nibbletune.decoding.limits import room_after, stop_tokens
+from nibbletune.decoding.schema import Schemas
+from nibbletune.decoding.style import Style
+from nibbletune.decoding.text import Text
 from nibbletune.formats.prompting import Prompting
-from nibbletune.hf.swaps import fused_modules
 from nibbletune.models import end_tokens
 from nibbletune.models.sources import Source
 from nibbletune.tasks.task import Prediction, Predictor, Task
@@ -51,37 +54,54 @@ class WritingTask(Task):
         return {"prediction": ""}
 
     @contextmanager
-    def predictor(self, model: Any, tokenizer: Any, max_new_tokens: int) -> Iterator[Predictor]:
+    def predictor(self, model: Any, tokenizer: Any, style: Style) -> Iterator[Predictor]:
         def predict(rows: Sequence[Sequence[Example]]) -> Iterator[Prediction]:
-            prompts = [example.tokens.tolist() for (example,) in rows]
-            for group in batches.groups(prompts, max_new_tokens):
-                answers = batches.answers([prompts[place] for place in group], max_new_tokens)
-                for place, answer in zip(group, answers, strict=True):
-                    extras, is_cut = rows[place][0].extras, answer[-1] not in stops
-                    written = answer if is_cut else answer[:-1]
-                    text = tokenizer.decode(
-                        after_lead(written, extras.get("lead", ""), tokenizer),
-                        skip_special_tokens=not extras.get("has_tools"),  # one may mark a call
-                    )
-                    yield Prediction(place, {"prediction": text}, len(answer), is_cut)
+            begun = dict[Answer, tuple[int, Text]]()
+
+            def begin(place: int) -> Answer:
+                (example,), extras = rows[place], rows[place][0].extras
+                keeps_special = bool(extras.get("has_tools"))
+                text = Text(tokenizer, style.stop, extras.get("lead", ""), keeps_special)
+                answer = Answer(
+                    example.tokens.tolist(),
+                    room_after(model.config, len(example), style.max_new_tokens),
+                    stops,
+                    style.sampling,
+                    None if style.schema is None else schemas.constraint(style.schema),
+                    text.meets_a_stop if style.stop else None,
+                )
+                begun[answer] = place, text
+                return answer
+
+            longest_first = sorted(range(len(rows)), key=lambda place: -len(rows[place][0]))
+            for answer in engine.run(map(begin, longest_first)):
+                answer.require_success()
+                place, text = begun.pop(answer)
+                values = {"prediction": text.of(answer.written)}
+                yield Prediction(place, values, len(answer.tokens), answer.end == "length")
 
         self.require_usable(model.eval())
         stops = stop_tokens(model, tokenizer)
-        with fused_modules(model):
-            batches = Batches(model, stops)
+        schemas = Schemas(tokenizer, stops)
+        with Engine.open(model, style.matmul) as engine:
             yield predict
 
-    def sample(self, model: Any, tokenizer: Any, example: Example) -> tuple[str, str, str]:
+    def samples(
+        self, model: Any, tokenizer: Any, examples: Sequence[Example]
+    ) -> list[tuple[str, str, str]]:
         def shown(tokens: list[int]) -> str:
             return tokenizer.decode(tokens[:_TOKENS_SHOWN]) + " …" * (len(tokens) > _TOKENS_SHOWN)
 
-        tokens, opening = example.tokens.tolist(), min(_OPENING_OF_A_TEXT, len(example) // 2)
-        whole_text = Answered(tokens[:opening], tokens[opening:])
-        prompt, expected, _ = next(iter(self.exchanges(example)), whole_text)
-        limit = room_after(model.config, len(prompt), _TOKENS_SHOWN + 1)
-        with fused_modules(model.eval()):
-            written = continuation(model, prompt, limit, stop_tokens(model, tokenizer))
-        return tokenizer.decode(prompt), shown(expected), shown(written)
+        expected, stops = dict[Answer, list[int]](), stop_tokens(model, tokenizer)
+        for example in examples:
+            tokens, opening = example.tokens.tolist(), min(_OPENING_OF_A_TEXT, len(example) // 2)
+            whole_text = Answered(tokens[:opening], tokens[opening:])
+            prompt, answer, _ = next(iter(self.exchanges(example)), whole_text)
+            limit = room_after(model.config, len(prompt), _TOKENS_SHOWN + 1)
+            expected[Answer(prompt, limit, stops)] = answer
+        with Engine.open(model) as engine:
+            written = {each: str(each.error or shown(each.tokens)) for each in engine.run(expected)}
+        return [(tokenizer.decode(a.prompt), shown(expected[a]), written[a]) for a in expected]
 
     @property
     def has_odds(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from nibbletune import devices
 from nibbletune.data.chat import ChatFormat
-from nibbletune.decoding.continuation import stop_tokens
+from nibbletune.decoding.limits import stop_tokens
 from nibbletune.errors import NibbletuneError
 from nibbletune.formats import descriptions, gguf_model, ollama
 from nibbletune.jobs.merge.floats import MergeResult, merge_to_floats

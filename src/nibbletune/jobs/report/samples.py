@@ -27,15 +27,15 @@ class Sample:
 
 @torch.no_grad()
 def draw_samples(model: Any, reader: Reader, examples: Examples, count: int) -> list[Sample]:
-    chosen, samples = examples.spread(count), []
-    with progress_bar("samples", len(chosen), shown=bool(count)) as bar:
-        for example in chosen:
-            with model.disable_adapter():
-                before = reader.task.sample(model, reader.tokenizer, example)
-            if before and (after := reader.task.sample(model, reader.tokenizer, example)):
-                samples.append(Sample(*before, after[2]))
-                bar.advance()
-    return samples
+    if not (chosen := list(examples.spread(count))):
+        return []
+    with progress_bar("samples", 2 * len(chosen)) as bar:
+        with model.disable_adapter():
+            before = reader.task.samples(model, reader.tokenizer, chosen)
+        bar.advance(len(chosen))
+        after = reader.task.samples(model, reader.tokenizer, chosen)
+        bar.advance(len(chosen))
+    return [Sample(*first, second[2]) for first, second in zip(before, after, strict=True)]
 
 
 def draw_findings(

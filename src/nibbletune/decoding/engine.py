@@ -1,0 +1,209 @@
+"""The decoding loop. Sequences join and leave its batch, and a shared beginning is read once."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Self
+
+import torch
+
+from nibbletune import devices
+from nibbletune.decoding.answer import Answer
+from nibbletune.decoding.forward import ForwardStepper
+from nibbletune.decoding.stepper import Reading, Stepper
+from nibbletune.decoding.stock import StockBatches
+from nibbletune.errors import NibbletuneError
+from nibbletune.hf import probes
+from nibbletune.hf.swaps import Fusions
+
+MATMULS = ("auto", "int8", "float")
+_MOST_ROWS, _MOST_REMEMBERED = 32, 16
+_WORTH_WAITING_FOR = 16  # tokens that another sequence is about to read
+_ROOM_TO_GROW = 256  # tokens that must be free for a sequence to join
+_SHARE_OF_FREE_MEMORY = 0.4  # for the caches; a server has two engines
+
+
+@dataclass(eq=False)
+class _Row:
+    answer: Answer
+    cache: Any
+    tokens: list[int]  # the prompt and what has been written
+    read: int  # how many of them are in the cache
+
+
+class Engine:
+    """One thread uses it. Between its steps, the model is as it was, but must not be trained."""
+
+    def __init__(self, model: Any, matmul: str = "auto", base: bool = False) -> None:
+        self._model = model.eval()
+        self._adapters: Callable[[], Any] = model.disable_adapter if base else nullcontext
+        self._waiting, self._rows = deque[Answer](), list[_Row]()
+        self._remembered = deque[_Row](maxlen=_MOST_REMEMBERED)
+        with self._adapters(), torch.no_grad():
+            fusions = Fusions(model)
+            self.stepper: Stepper | None = ForwardStepper.probed(model, fusions)
+        self._stock = StockBatches(model, fusions)
+        self._longest = probes.longest_shared_row(model) or 2**63
+        free = devices.memory_limit(model.device) - devices.memory_in_use(model.device)
+        each = self.stepper.bytes_per_token if self.stepper else 1
+        self._most_tokens = int(free * _SHARE_OF_FREE_MEMORY / each)
+
+    @classmethod
+    @contextmanager
+    def open(cls, model: Any, matmul: str = "auto", base: bool = False) -> Iterator[Self]:
+        """With `base`, it answers with the model's adapter switched off."""
+        engine = cls(model, parse_matmul(matmul), base)
+        try:
+            yield engine
+        finally:
+            engine.clear()
+            engine._remembered.clear()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._rows)
+
+    def add(self, answer: Answer) -> None:
+        answer.begin(self._model)
+        if not answer.prompt:
+            answer.finish("error", NibbletuneError("The prompt is empty."))
+        elif answer.limit < 1:
+            answer.finish("length")
+        else:
+            self._waiting.append(answer)
+
+    def run(self, answers: Iterable[Answer]) -> Iterator[Answer]:
+        """Yields each one when it has ended."""
+        coming, begun = iter(answers), list[Answer]()
+        try:
+            while begun := [*begun, *self._added(islice(coming, 4 * _MOST_ROWS - len(begun)))]:
+                self.step()
+                yield from (answer for answer in begun if answer.end)
+                begun = [answer for answer in begun if not answer.end]
+        finally:
+            self.clear()
+
+    def clear(self) -> None:
+        """Cancels every answer that has not ended."""
+        for answer in (*self._waiting, *(row.answer for row in self._rows)):
+            answer.finish("cancelled")
+        self._waiting.clear()
+        self._rows = []
+
+    def step(self) -> None:
+        self._waiting = deque(answer for answer in self._waiting if answer.goes_on())
+        self._let_go()
+        with self._adapters(), torch.no_grad():
+            if not self.stepper:
+                if self._waiting:
+                    self._write_whole(None)
+                return
+            self._make_room()
+            self._admit(self.stepper)
+            if self._rows:
+                self._advance(self.stepper, self._rows)
+        self._let_go()
+
+    def _added(self, answers: Iterable[Answer]) -> Iterator[Answer]:
+        for answer in answers:
+            self.add(answer)
+            yield answer
+
+    def _let_go(self) -> None:
+        """A later prompt may go on from a sequence that has ended, as a chat's next turn does."""
+        going = [row for row in self._rows if row.answer.goes_on()]
+        if len(going) < len(self._rows):
+            self._remembered.extend(r for r in self._rows if r.answer.end not in (None, "error"))
+            self._rows = going
+
+    def _make_room(self) -> None:
+        """A sequence that is put back loses its cache, and none of its tokens."""
+        for row in [row for row in self._rows if len(row.tokens) > self._longest]:
+            self._rows.remove(row)
+            self._waiting.appendleft(row.answer)
+        while self._remembered and self._held(*self._rows, *self._remembered) > self._most_tokens:
+            self._remembered.popleft()
+        while len(self._rows) > 1 and self._held(*self._rows) > self._most_tokens:
+            self._waiting.appendleft(self._rows.pop().answer)
+
+    @staticmethod
+    def _held(*rows: _Row) -> int:
+        return sum(len(row.tokens) for row in rows)
+
+    def _admit(self, stepper: Stepper) -> None:
+        while self._waiting and len(self._rows) < _MOST_ROWS:
+            answer = self._waiting[0]
+            tokens = answer.prompt + answer.tokens
+            if len(tokens) > self._longest:  # its positions would change those of the others
+                self._write_whole([answer])
+                continue
+            unread = sum(len(row.tokens) - row.read for row in self._rows)
+            needed = self._held(*self._rows) + len(tokens) + min(answer.limit, _ROOM_TO_GROW)
+            if self._rows and (unread >= stepper.tokens_per_pass or needed > self._most_tokens):
+                return
+            others = (*self._rows, *self._remembered)
+            shared = {row: _shared(row.tokens, tokens[:-1]) for row in others}
+            donor = max(others, key=lambda row: min(shared[row], row.read), default=None)
+            read = min(shared[donor], donor.read) if donor else 0
+            if any(shared[row] >= read + _WORTH_WAITING_FOR for row in self._rows):
+                return
+            cache = stepper.new_cache(donor and donor.cache, read)
+            if donor and donor in self._remembered and read == donor.read:
+                self._remembered.remove(donor)  # the new one has all of it
+            self._rows.append(_Row(self._waiting.popleft(), cache, tokens, read))
+
+    def _advance(self, stepper: Stepper, rows: list[_Row]) -> None:
+        readings, spare = dict[_Row, Reading](), stepper.tokens_per_pass
+        for row in rows:
+            tokens = row.tokens[row.read : row.read + max(spare, 1)]
+            readings[row] = Reading(row.cache, tokens, row.read + len(tokens) == len(row.tokens))
+            spare -= len(tokens) - 1
+        try:
+            logits = iter(stepper.read(list(readings.values())))
+        except Exception as error:
+            self._find_the_fault(stepper, rows, error)
+            return
+        for row, reading in readings.items():
+            row.read += len(reading.tokens)
+            if reading.wants_logits:
+                row.answer.take(next(logits))
+                row.tokens += row.answer.tokens[-1:]
+
+    def _find_the_fault(self, stepper: Stepper, rows: list[_Row], error: Exception) -> None:
+        """The caches may be half written, so each sequence starts again, and alone."""
+        self._remembered.clear()
+        stepper.forget()
+        if len(rows) == 1:
+            rows[0].answer.finish("error", error)
+        for row in rows if len(rows) > 1 else ():
+            row.cache, row.read, length = stepper.new_cache(), 0, len(row.tokens)
+            while len(row.tokens) == length and row.answer.goes_on():
+                self._advance(stepper, [row])
+        for row in self._rows:
+            row.cache, row.read = stepper.new_cache(), 0
+
+    def _write_whole(self, group: list[Answer] | None) -> None:
+        group = group or self._stock.group(list(self._waiting), _MOST_ROWS)
+        self._waiting = deque(answer for answer in self._waiting if answer not in group)
+        try:
+            self._stock.write(group)
+        except Exception as error:
+            going = [answer for answer in group if answer.goes_on()]
+            for answer in going:
+                if len(group) > 1 and not answer.tokens:
+                    self._write_whole([answer])
+                else:
+                    answer.finish("error", error)
+
+
+def _shared(first: list[int], second: list[int]) -> int:
+    unlike = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(unlike, min(len(first), len(second)))
+
+
+def parse_matmul(matmul: str) -> str:
+    if str(matmul).lower() not in MATMULS:
+        raise NibbletuneError(f"Unknown matmul '{matmul}'. Choose auto, int8 or float.")
+    return matmul.lower()

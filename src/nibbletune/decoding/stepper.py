@@ -1,0 +1,26 @@
+"""What the engine needs of a model: to read more tokens of several sequences at once."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+
+class Reading(NamedTuple):
+    cache: Any  # the sequence's keys and values, which gain those of `tokens`
+    tokens: list[int]
+    wants_logits: bool  # of the token that follows
+
+
+class Stepper(Protocol):
+    bytes_per_token: int  # of a cache
+    tokens_per_pass: int
+
+    def new_cache(self, donor: Any = None, length: int = 0) -> Any:
+        """One that starts with the donor's first tokens."""
+
+    def read(self, readings: Sequence[Reading]) -> np.ndarray:
+        """A row of float32 logits for each reading that wants one."""
+
+    def forget(self) -> None:
+        """After a failure. No cache that it has seen will be used again."""

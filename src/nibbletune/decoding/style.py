@@ -1,0 +1,59 @@
+"""How a job's answers are written: what `generate`, `chat` and `predict` have in common."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+from nibbletune.decoding.engine import parse_matmul
+from nibbletune.decoding.sampling import Sampling
+from nibbletune.decoding.schema import grammar_of
+from nibbletune.errors import NibbletuneError
+
+JsonSchema = str | PathLike[str] | dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Style:
+    max_new_tokens: int = 256
+    sampling: Sampling = field(default_factory=Sampling)
+    stop: tuple[str, ...] = ()
+    schema: dict[str, Any] | None = None
+    matmul: str = "auto"
+
+    @classmethod
+    def of(
+        cls,
+        max_new_tokens: int = 256,
+        *,
+        stop: str | Sequence[str] | None = None,
+        json_schema: JsonSchema = None,
+        matmul: str = "auto",
+        **sampling: Any,
+    ) -> Self:
+        """From a command's flags, which are all checked."""
+        if max_new_tokens < 1:
+            raise NibbletuneError("max_new_tokens must be at least 1.")
+        stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
+        if not all(stops):
+            raise NibbletuneError("A stop string cannot be empty.")
+        schema = (
+            _read(Path(json_schema)) if isinstance(json_schema, str | PathLike) else json_schema
+        )
+        if json_schema is not None:
+            grammar_of(schema)
+        return cls(max_new_tokens, Sampling(**sampling), stops, schema, parse_matmul(matmul))
+
+
+def _read(file: Path) -> Any:
+    try:
+        schema = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise NibbletuneError(f"{file} is not JSON: {error}") from None
+    # As OpenAI's `response_format` wraps it. Taken for a schema, the wrapper would allow anything.
+    for wrapper in ("response_format", "json_schema", "schema"):
+        if isinstance(schema, dict) and isinstance(schema.get(wrapper), dict):
+            schema = schema[wrapper]
+    return schema
