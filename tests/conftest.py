@@ -8,6 +8,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault(
     "TRITON_INTERPRET", "0" if re.search("--device.(?!cpu)", " ".join(sys.argv)) else "1"
 )
+os.environ["NIBBLETUNE_CACHE_SIZE"] = "0"  # the tests of the cache give it a folder of their own
 
 import hypothesis
 import pytest

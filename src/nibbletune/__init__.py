@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from nibbletune.adapters.config import BOFTConfig, LoftQConfig, LoraConfig, OFTConfig, TaskType
     from nibbletune.errors import NibbletuneError
     from nibbletune.hf.quantizer import QuantConfig
+    from nibbletune.jobs.cache import cache
     from nibbletune.jobs.doctor import doctor
     from nibbletune.jobs.evaluate import evaluate
     from nibbletune.jobs.generate import generate
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
         prepare_model_for_kbit_training,
     )
     from nibbletune.quant.model import count_parameters
+    from nibbletune.server.job import serve
     from nibbletune.settings import TrainConfig
 
 __all__ = [
@@ -43,6 +45,7 @@ __all__ = [
     "QuantConfig",
     "TaskType",
     "TrainConfig",
+    "cache",
     "count_parameters",
     "dequantize_model",
     "doctor",
@@ -58,6 +61,7 @@ __all__ = [
     "quantize",
     "quantize_checkpoint",
     "quantize_model",
+    "serve",
     "train",
 ]
 
@@ -72,6 +76,7 @@ _HOMES = {
     "QuantConfig": "hf.quantizer",  # which registers the plug-in that the config selects
     "TaskType": "adapters.config",
     "TrainConfig": "settings",
+    "cache": "jobs.cache",
     "count_parameters": "quant.model",
     "dequantize_model": "jobs.quantize",
     "doctor": "jobs.doctor",
@@ -87,6 +92,7 @@ _HOMES = {
     "quantize": "jobs.quantize",
     "quantize_checkpoint": "jobs.quantize",
     "quantize_model": "jobs.quantize",
+    "serve": "server.job",
     "train": "jobs.train.job",
 }
 

@@ -73,6 +73,9 @@ def _with_unit(size: Any) -> Any:
     return f"{size}GB"
 
 
+Size = Annotated[ByteSize, BeforeValidator(_with_unit)]
+
+
 def parsed_targets(targets: str | list[str]) -> str | list[str]:
     """A list of names, whether it came as one or as a flag's text; or else a regex."""
     if isinstance(targets, str) and re.fullmatch(r"[\w., ]*", targets):

@@ -17,6 +17,7 @@ def test_exports_are_added_on_purpose_and_never_removed():
         "QuantConfig",
         "TaskType",
         "TrainConfig",
+        "cache",
         "count_parameters",
         "dequantize_model",
         "doctor",
@@ -32,6 +33,7 @@ def test_exports_are_added_on_purpose_and_never_removed():
         "quantize",
         "quantize_checkpoint",
         "quantize_model",
+        "serve",
         "train",
     ]
 

@@ -12,6 +12,7 @@ import typer
 from pydantic import ValidationError
 
 from nibbletune.cli import (
+    cache,
     chat,
     doctor,
     evaluate,
@@ -21,6 +22,7 @@ from nibbletune.cli import (
     predict,
     preview,
     quantize,
+    serve,
     train,
 )
 from nibbletune.errors import NibbletuneError, log, require_torch
@@ -33,9 +35,11 @@ app.command("eval")(evaluate.command)
 app.command("predict")(predict.command)
 app.command("generate")(generate.command)
 app.command("chat")(chat.command)
+app.command("serve")(serve.command)
 app.command("merge")(merge.command)
 app.command("quantize")(quantize.command)
 app.command("inspect")(inspect.command)
+app.command("cache")(cache.command)
 app.command("doctor")(doctor.command)
 
 

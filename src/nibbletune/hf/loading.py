@@ -13,20 +13,27 @@ import transformers
 from safetensors import SafetensorError
 from transformers import modeling_utils
 
+from nibbletune import devices
 from nibbletune.adapters.config import TaskType
 from nibbletune.errors import NibbletuneError, log, some_of
+from nibbletune.formats import cache
 from nibbletune.formats.run import BaseRecord
 from nibbletune.hf.absent_towers import towers_may_be_absent
 from nibbletune.hf.classes import LABEL_HEADS, model_class
 from nibbletune.hf.hub import why_not_served
 from nibbletune.hf.loaded_models import dequantize_model
+from nibbletune.hf.packed_cache import cached_packing
 from nibbletune.hf.quant_config import QuantConfig, adopt_stored_quantization
 from nibbletune.hf.saving import remember_unloaded_tensors
 from nibbletune.hf.weight_files import identify, reading_tensor_by_tensor, stored_file
+from nibbletune.quant.storage import current_disk
 from nibbletune.quant.tensor import require_finite
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 PROCESSOR_TEMPLATE_FILE = "chat_template.json"
+# Any other option of from_pretrained might change which weights are packed, or their values.
+_CACHEABLE_OPTIONS = {*HUB_OPTIONS, "attn_implementation", "device_map", "ignore_mismatched_sizes"}
+_CACHEABLE_OPTIONS |= {"quantization_config", "trust_remote_code", "use_kernels", "use_safetensors"}
 
 # None: as stored. "none": float.
 Quant = QuantConfig | Literal["none"] | None
@@ -62,9 +69,16 @@ def load_base(
     headless = head == TaskType.FEATURE_EXTRACTION
     may_be_new = head in LABEL_HEADS or headless or head_follows  # of the head and the pooler
     chosen = model_class(config, head, architecture)
+    is_local, packing = Path(source).is_dir(), None
+    located = str(Path(source, options.get("subfolder", "")).resolve()) if is_local else source
     try:
         with ExitStack() as loading:
-            files = loading.enter_context(reading_tensor_by_tensor(as_floats=not stored))
+            if not stored and _may_use_cache(options):
+                packing = loading.enter_context(cached_packing(located))
+            through = packing.around if packing else None
+            files = loading.enter_context(
+                reading_tensor_by_tensor(as_floats=not stored, through=through)
+            )
             loading.enter_context(_load_report(shown=not may_be_new))
             loading.enter_context(towers_may_be_absent(config))
             if uncast:
@@ -111,10 +125,20 @@ def load_base(
         log.warning(f"{source} is stored as {stored.type}; using its decoded weights as floats.")
         dequantize_model(model)
     remember_unloaded_tensors(model, files)
+    if packing:
+        packing.keep()
+    return model, identify(located, files).with_head(head)
 
-    if Path(source).is_dir():
-        source = str(Path(source, options.get("subfolder", "")).resolve())
-    return model, identify(source, files).with_head(head)
+
+def _may_use_cache(options: dict[str, Any]) -> bool:
+    """Mapping serves only weights that stay in the CPU's memory. A model's own code may change."""
+    return (
+        "quantization_config" in options
+        and options.keys() <= _CACHEABLE_OPTIONS
+        and options["device_map"] == {"": devices.CPU}
+        and not (options["trust_remote_code"] or current_disk())
+        and cache.limit() > 0
+    )
 
 
 def take_pad_without_row(config: Any) -> int | None:

@@ -18,6 +18,7 @@ from nibbletune import devices
 from nibbletune.adapters.whole import is_inside
 from nibbletune.errors import NibbletuneError, log, some_of
 from nibbletune.formats import bitsandbytes
+from nibbletune.hf import packed_cache
 from nibbletune.hf.classes import label_head_of
 from nibbletune.hf.quant_config import METHOD, QuantConfig, as_quant_config
 from nibbletune.hf.towers import tower_names
@@ -89,6 +90,10 @@ class Quantizer(HfQuantizer):
             uncast = dict.fromkeys(rf"^{re.escape(name)}$" for name in self._parameters)
             plan_for = model._get_dtype_plan
             model._get_dtype_plan = lambda dtype: uncast | plan_for(dtype)
+            if packing := packed_cache.current.get():
+                files = kwargs.get("checkpoint_files") or ()
+                with devices.CPU:  # the model is being built on the meta device
+                    packing.begin(model, chosen, self.quantization_config, files)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         if self.failures:
@@ -212,6 +217,11 @@ class _Quantize(_LoadStep):
     def load(self, model: nn.Module, name: str, inputs: dict[str, Any]) -> PackedTensor:
         (weight,) = inputs.values()
         weight = weight[0] if isinstance(weight, list) else weight
+        pack = partial(self._pack, model, name, weight)
+        packing = packed_cache.current.get()
+        return packing.layer(name, weight.numel(), pack) if packing else pack()
+
+    def _pack(self, model: nn.Module, name: str, weight: torch.Tensor) -> PackedTensor:
         weight = as_matrix(model.get_submodule(name), weight)
         spec = self.hf_quantizer.quantization_config
         self._read += weight.nbytes

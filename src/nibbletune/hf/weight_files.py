@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -48,7 +48,7 @@ def identify(source: str, files: list[str]) -> BaseRecord:
     if not files:
         return BaseRecord(source=source)
     revision = None if Path(source).is_dir() else extract_commit_hash(files[0], None)
-    return BaseRecord(source=source, revision=revision, fingerprint=_fingerprint(files))
+    return BaseRecord(source=source, revision=revision, fingerprint=fingerprint(files))
 
 
 def open_weights(file: str) -> Any:
@@ -58,7 +58,9 @@ def open_weights(file: str) -> Any:
 
 
 @contextmanager
-def reading_tensor_by_tensor(*, as_floats: bool) -> Iterator[list[str]]:
+def reading_tensor_by_tensor(
+    *, as_floats: bool, through: Callable[[Any], Any] | None = None
+) -> Iterator[list[str]]:
     """Yields the weights files that transformers opens, and has it read them instead of mapping."""
     files: list[str] = []
     original = modeling_utils.safe_open
@@ -69,6 +71,7 @@ def reading_tensor_by_tensor(*, as_floats: bool) -> Iterator[list[str]]:
             files.append(str(file))
             if as_floats:
                 _require_plain_floats(opened, file)
+        opened = through(opened) if through else opened
         return MappedFile(opened, file, disk) if disk else opened
 
     modeling_utils.safe_open = open_unmapped
@@ -95,7 +98,7 @@ def _require_plain_floats(tensors: Any, file: str) -> None:
             )
 
 
-def _fingerprint(files: list[str]) -> str:
+def fingerprint(files: list[str]) -> str:
     """A hash of each tensor's name, type, shape and first rows, however the files are sharded."""
     digests = []
     for file in files:
