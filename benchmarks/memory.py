@@ -39,7 +39,7 @@ def main() -> None:
     problems = args.gsm8k / "train.jsonl"
     if args.case == "7b":  # the second step is the first to hold the optimizer's moments
         model = work.model_named("7b")
-        train(model, work.rows_of_length(problems, 2, 512, model), 512, "--max-memory", "5.55GB")
+        train(model, work.rows_of_length(problems, 2, 512, model), 512, "--max-memory", "5.5GB")
         return
     if args.case == "calibration":
         model = work.model_named("1.1b")

@@ -87,6 +87,7 @@ struct DecoderBlock {
   Attention attention;
   Matrix cos, sin, x;
   void *kept, *work;
+  int32_t narrow_gates;  // whether a float32 block keeps its gate's two inputs in bfloat16
 };
 
 // Examples end to end: example i is the rows [bounds[i], bounds[i + 1]).

@@ -1,4 +1,5 @@
-// A whole block in one call each way. It only chains the other kernels, so it gives their very bits.
+// A whole block in one call each way. It only chains the other kernels, so it gives their very bits,
+// unless it has `narrow_gates`.
 // It spares Python and autograd a dozen turns with cold caches, and reuses memory that is warm.
 #include <vector>
 
@@ -123,7 +124,9 @@ class Pass {
 
   const Matrix query = rows_in(kept, query_cols), key = rows_in(kept, key_cols), value = rows_in(kept, key_cols);
   const Matrix mixed = rows_in(kept, query_cols), log_sums = kept.take(Format::f32, query_cols / width, b.x.rows);
-  const Matrix middle = rows_in(kept, b.x.cols), gate = rows_in(kept, inner), up = rows_in(kept, inner);
+  const Matrix middle = rows_in(kept, b.x.cols);
+  const Matrix gate = kept.take(b.narrow_gates ? Format::bf16 : b.x.format, b.x.rows, inner);
+  const Matrix up = kept.take(gate.format, b.x.rows, inner);
   const Matrix narrows[4] = {narrow_of(b.into_attention), narrow_of(b.from_attention), narrow_of(b.into_gate),
                              narrow_of(b.from_gate)};
 

@@ -1,5 +1,5 @@
 // RMSNorm, rotary embedding, dropout, the gated activation and column gains, each in one pass over
-// memory. All the matrices of a call share one format.
+// memory. All the matrices of a call share one format, but a gate's two inputs may have their own.
 #include <cmath>
 
 #include "dropout.h"
@@ -20,6 +20,18 @@ int for_each_row(int threads, const Matrix& like, Work work) {
         work([&](const Matrix* m) { return static_cast<decltype(typed)>(m->data) + row * m->stride; }, row);
       }
     });
+  });
+}
+
+// Calls work(row_of, row, gates, ups). Beside float32, the two inputs may be bfloat16.
+template <class Work>
+int for_each_gate_row(int threads, const Matrix& like, const Matrix& gate, const Matrix& up, Work work) {
+  return for_each_row(threads, like, [&](auto row_of, Index row) {
+    if constexpr (std::is_same_v<decltype(row_of(&like)), float*>) {
+      const auto narrow = [&](const Matrix& m) { return static_cast<BF16*>(m.data) + row * m.stride; };
+      if (gate.format == Format::bf16) return work(row_of, row, narrow(gate), narrow(up));
+    }
+    work(row_of, row, row_of(&gate), row_of(&up));
   });
 }
 
@@ -128,10 +140,9 @@ int nt_add(int threads, const Matrix* addend, const Matrix* total) {
 
 int nt_gate(int threads, Activation activation, const RowGains* gains, const Matrix* gate, const Matrix* up,
             const Matrix* out) {
-  return for_each_row(threads, *gate, [&](auto row_of, Index row) {
+  return for_each_gate_row(threads, *out, *gate, *up, [&](auto row_of, Index row, const auto* gates, const auto* ups) {
     const Gate function(activation);
     const Vec gain = splat(gains ? gains->values[row] : 1);
-    const auto *gates = row_of(gate), *ups = row_of(up);
     auto* products = row_of(out);
     for (Index i = 0, rest = gate->cols; rest > 0; i += kLanes, rest -= kLanes) {
       const Vec x = load(gates + i, rest);
@@ -142,10 +153,10 @@ int nt_gate(int threads, Activation activation, const RowGains* gains, const Mat
 
 int nt_gate_backward(int threads, Activation activation, const RowGains* gains, const Matrix* grad,
                      const Matrix* gate, const Matrix* up, const Matrix* grad_gate, const Matrix* grad_up) {
-  return for_each_row(threads, *gate, [&](auto row_of, Index row) {
+  return for_each_gate_row(threads, *grad, *gate, *up, [&](auto row_of, Index row, const auto* gates, const auto* ups) {
     const Gate function(activation);
     const Vec gain = splat(gains ? gains->values[row] : 1);
-    const auto *grads = row_of(grad), *gates = row_of(gate), *ups = row_of(up);
+    const auto* grads = row_of(grad);
     auto *gate_grads = row_of(grad_gate), *up_grads = row_of(grad_up);
     Vec gain_grad = splat(0);
     for (Index i = 0, rest = gate->cols; rest > 0; i += kLanes, rest -= kLanes) {

@@ -95,8 +95,15 @@ def test_whole_blocks_give_the_bits_of_their_parts_also_when_run_again(dtype, ch
             found = results()
             with recomputing(model, 2):
                 again = results()
-    assert count == 2
-    assert all(map(torch.equal, found, expected)) and all(map(torch.equal, again, expected))
+    assert count == 2 and all(map(torch.equal, again, found))
+    if choice and dtype == torch.float32:  # the gates are rounded, which moves some 8-bit levels
+        with fused_modules(model), packed_attention(model):
+            choice = None
+            exact = results()
+        whole, parts = (sum(map(tiny.error, each, exact)) for each in (found, expected))
+        assert 0.8 * parts < whole < 1.2 * parts
+    else:
+        assert all(map(torch.equal, found, expected))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -109,6 +109,7 @@ class DecoderBlock(ctypes.Structure):
         x=Matrix,
         kept=c_void_p,
         work=c_void_p,
+        narrow_gates=c_int32,
     )
 
 

@@ -7,8 +7,10 @@ from torch.autograd.function import once_differentiable
 
 from nibbletune.kernels import abi, buffers
 from nibbletune.kernels.cpu_autograd import attention_settings
-from nibbletune.kernels.eight_bit import directions_of
+from nibbletune.kernels.eight_bit import BOTH, directions_of
 from nibbletune.kernels.operands import AttentionPattern, DecoderBlock
+
+_GATED_MLP = slice(4, 7)  # of the projections
 
 
 class WholeBlock:
@@ -63,6 +65,10 @@ class _Run(torch.autograd.Function):
         ctx.directions = list(map(directions_of, block.weights))
         for each, directions in zip(projections, ctx.directions, strict=True):
             each.eight_bit = directions.forward
+        # They are half of what is kept, and 16 bits lose nothing beside 8-bit products.
+        struct.narrow_gates = tensors[0].dtype == torch.float32 and all(
+            directions == BOTH for directions in ctx.directions[_GATED_MLP]
+        )
         sizes = torch.empty(2, dtype=torch.int64, device="cpu")
         block.library.call("nt_decoder_block_room", struct, sizes.data_ptr())
         kept, work = (buffers.empty((size,), torch.uint8) for size in sizes.tolist())

@@ -53,6 +53,7 @@ class Needs:
     boundary: float  # and by one that is
     longest: int  # example, in tokens. It is a pass of its own if need be.
     largest_step: int  # in tokens
+    loading: float = 0  # the most that is held before training starts
 
     @classmethod
     def estimate(
@@ -65,16 +66,21 @@ class Needs:
         trainable: int,
         longest: int,
         largest_step: int,
+        on_disk: int = 0,
     ) -> "Needs":
-        """From a model with no weights, whose linear layers and experts will have `bits` each."""
+        """From a model with no weights, whose linear layers and experts will have `bits` each.
+
+        `on_disk` counts the weights that leave memory once they are loaded.
+        """
         head = skeleton.get_output_embeddings()
         linear = [layer for layer in float_layers(skeleton).values() if layer is not head]
         stacks = [weight_of(layer) for layer in float_layers(skeleton, ["experts"]).values()]
         weights = [*map(weight_of, linear), *stacks, *fused_parameters(skeleton).values()]
         packed = sum(weight.shape.numel() for weight in weights) if bits else 0
         floats = sum(weight.numel() for weight in skeleton.parameters()) - packed
+        loaded = in_use + packed * (bits or 0) / 8 + floats * dtype.itemsize + 4 * trainable
         # An adapter's weight has a gradient and two moments, all in float32.
-        fixed = in_use + packed * (bits or 0) / 8 + floats * dtype.itemsize + 16 * trainable
+        fixed = loaded + 12 * trainable - on_disk * dtype.itemsize
 
         layers = repeated_layers(skeleton) or [skeleton]
         width = skeleton.get_input_embeddings().weight.shape[1]
@@ -84,7 +90,7 @@ class Needs:
             if hasattr(module, "_apply_gate") or isinstance(module, OpenExperts):
                 outputs += chosen * sum(sum(weight.shape[1:]) for weight in module.parameters())
         kept = (outputs / len(layers) + width) * dtype.itemsize
-        return cls(fixed, len(layers), kept, width * dtype.itemsize, longest, largest_step)
+        return cls(fixed, len(layers), kept, width * dtype.itemsize, longest, largest_step, loaded)
 
     def measured(self, runner: Runner, example: Example) -> "Needs":
         """Methods, dropout and a model's own code keep more than its shapes tell."""
@@ -100,9 +106,8 @@ class Needs:
         tokens = max(self.longest, min(tokens_per_pass, self.largest_step))
         whole = max(self.layers - recomputed, 1) + _LAYERS_AT_WORK
         per_token = whole * self.kept + recomputed * self.boundary + _HEAD_BYTES_PER_TOKEN
-        return Plan(
-            tokens_per_pass, recomputed, self.layers, self.fixed + _SLACK + tokens * per_token
-        )
+        peak = max(self.loading, self.fixed + tokens * per_token) + _SLACK
+        return Plan(tokens_per_pass, recomputed, self.layers, peak)
 
     def best_plan(self, limit: int, sizes: list[int]) -> Plan:
         """The fastest that fits, or else the smallest."""

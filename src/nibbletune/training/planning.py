@@ -21,6 +21,7 @@ from nibbletune.settings import DEFAULT_BATCH_SIZE, TrainConfig
 from nibbletune.tasks.task import Runner
 from nibbletune.training.memory import Needs, Plan, in_gb, pass_sizes
 from nibbletune.training.placement import Placement
+from nibbletune.training.word_tables import movable_embedding
 
 _WORST_SURPRISE = 4  # times the estimate of what layers keep
 
@@ -86,6 +87,8 @@ class Planner:
         fullest = np.sort(lengths)[-(self._config.batch_size or DEFAULT_BATCH_SIZE) :]
         if self._config.shard:
             bits = (bits or 8 * dtype.itemsize) / self._place.processes.world_size
+        table = movable_embedding(self._model.skeleton)
+        leaves = self._place.device == devices.CPU and not self._config.shard
         return Needs.estimate(
             self._model.skeleton,
             in_use=self._in_use,
@@ -94,6 +97,7 @@ class Planner:
             trainable=self._model.trainable,
             longest=int(lengths.max()),
             largest_step=self._config.batch_tokens or int(fullest.sum()),
+            on_disk=table.weight.numel() if table and leaves else 0,
         )
 
     def _bits(self) -> float | None:

@@ -22,7 +22,7 @@ from nibbletune.processes import Processes, joined, own_device
 from nibbletune.progress import say
 from nibbletune.quant.model import count_parameters
 from nibbletune.settings import TrainConfig, data_sets
-from nibbletune.training import products, resuming, signals
+from nibbletune.training import products, resuming, signals, word_tables
 from nibbletune.training.loop import Loop
 from nibbletune.training.optimizer import Optimizer
 from nibbletune.training.placement import Placement
@@ -151,6 +151,8 @@ def _train_from(
     with signals.held_back() as stops, saver.opened():
         if config.shard:
             shard(model, place.device)
+        else:
+            word_tables.shrink(model, config.out.parent)
         optimizer = Optimizer(model, config, task.scales(model).weights)
         if start.checkpoint:
             optimizer.restore(load_file(start.checkpoint / OPTIMIZER_FILE))
