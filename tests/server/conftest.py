@@ -28,7 +28,7 @@ def tuned(base):
     return out
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")  # some later tests fork, which its threads would make unsafe
 def server(tuned):
     with serving.running(tuned, serving.KEY, matmul="float") as server:
         yield server

@@ -43,6 +43,7 @@ def test_it_asks_for_the_key_and_shows_both_answers_as_text(server, tab):
     assert all("takes 512 tokens" in status for status in texts(tab, ".status"))
 
 
+@pytest.mark.exhaustive
 def test_a_classifier_gives_its_label(tab, tmp_path):
     kind, labels = transformers.BertForSequenceClassification, {0: "<b>a", 1: "<b>b"}
     with serving.running(task_cases.save_bert(tmp_path / "<i>", kind, id2label=labels)) as server:

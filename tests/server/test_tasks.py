@@ -28,7 +28,7 @@ def predicted(model, rows, folder, **options):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in ("classify", "T5")))
+        pytest.param(name, marks=[pytest.mark.exhaustive] * (name != "classify"))
         for name in task_cases.CASES
     ],
 )

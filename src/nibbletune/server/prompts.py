@@ -62,6 +62,8 @@ class Prompts:
         lead = lead if lead.strip() else ""
         reading, opening, schema = self._expected(body, tools)
         if schema is not None:  # it leaves no room for what comes first, so we write that
+            if not lead and self._form and (thoughts := self._form.thoughts):
+                lead = "" if thoughts.opening else thoughts.closing  # the prompt has opened one
             prompt = prompt + self._tokenizer(lead + opening, add_special_tokens=False).input_ids
             lead = ""
         self._require_room(prompt, "messages")
