@@ -121,7 +121,7 @@ class CallFormat:
         for place, function in enumerate(tool["function"] for tool in tools):
             given = function.get("parameters") or {"properties": {}}
             # The $id keeps its references pointing into itself.
-            own = {"$id": f"urn:tool:{place}", "type": "object"}
+            own: dict[str, Any] = {"$id": f"urn:tool:{place}", "type": "object"}
             own |= {"additionalProperties": False} if "properties" in given else {}
             properties = {"name": {"const": function["name"]}, key: own | given}
             shape = {"required": list(properties), "additionalProperties": False}
