@@ -15,6 +15,7 @@ import tiny
 import torch
 from families import FAMILIES
 from filelock import FileLock
+from safetensors.torch import load_file, save_file
 
 import nibbletune as nt
 from nibbletune.formats import cache
@@ -61,6 +62,13 @@ def base(tmp_path, llama):
 def entry(folder):
     (path,) = folder.glob("*.packed")
     return path
+
+
+def store(key, *sizes):
+    draft = cache.Draft(key, 0)
+    for size in sizes:
+        draft.add(memoryview(bytes(size)))
+    draft.finish({})
 
 
 def described(model):
@@ -175,11 +183,20 @@ def test_a_file_that_may_still_be_changing_is_not_cached(base, monkeypatch):
     assert not nt.cache().models
 
 
-def test_a_model_that_is_refused_is_not_kept(base):
-    tiny.edit_json(base / "config.json", num_hidden_layers=3)
-    with pytest.raises(nt.NibbletuneError, match="has no weights for"):
-        tiny.load(base, quant="nf4")
-    assert not nt.cache().models
+def test_a_model_that_is_refused_is_not_kept(base, folder):
+    weights = load_file(base / "model.safetensors")
+    weights["model.layers.1.mlp.up_proj.weight"][-1, -1] = torch.nan
+    save_file(weights, base / "model.safetensors", {"format": "pt"})
+    with pytest.raises(nt.NibbletuneError, match="NaN"):
+        tiny.load(aged(base), quant="nf4")
+    assert [path.name for path in folder.iterdir() if "lock" not in path.name] == []
+    FileLock(folder / ".nibbletune-lock").acquire(timeout=0)
+
+
+def test_a_large_tensor_is_read_whole(tmp_path):
+    base = tiny.save_model(tmp_path / "base", vocab_size=30_001)
+    expected = load_file(base / "model.safetensors")["model.embed_tokens.weight"]
+    assert torch.equal(tiny.load(base).get_input_embeddings().weight, expected)
 
 
 def test_a_damaged_entry_is_packed_again(base, folder, caplog):
@@ -206,14 +223,14 @@ def test_a_change_in_memory_reaches_neither_the_file_nor_another_model(base, fol
 
 @pytest.mark.parametrize("fault", ["no folder", "fills up", "nearly full", "too large", "busy"])
 def test_a_cache_that_cannot_be_written_does_no_harm(fault, base, folder, monkeypatch, caplog):
-    def fill_up(file, *_):
+    def fill_up(_, file, data):
         file.write(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
     other = FileLock(folder / ".nibbletune-lock")
     {
         "no folder": folder.touch,
-        "fills up": lambda: monkeypatch.setattr(cache, "_write", fill_up),
+        "fills up": lambda: monkeypatch.setattr(cache.Draft, "_write", fill_up),
         "nearly full": lambda: monkeypatch.setattr(cache, "_LEFT_FREE", 10**18),
         "too large": lambda: monkeypatch.setenv("NIBBLETUNE_CACHE_SIZE", "1KB"),
         "busy": other.acquire,
@@ -228,11 +245,11 @@ def test_the_least_recently_used_goes(folder, monkeypatch):
     monkeypatch.setenv("NIBBLETUNE_CACHE_SIZE", "35KB")
     keys = [cache.key_for(number) for number in range(4)]
     for age, key in enumerate(keys[:3]):
-        cache.store(key, {}, [memoryview(bytes(10_000))])
+        store(key, 10_000)
         os.utime(folder / f"{key}.packed", (time.time() - 100 + age,) * 2)
     cache.fetch(keys[0])
     (folder / ".nibbletune-partial").write_text("of a process that was killed")
-    cache.store(keys[3], {}, [memoryview(bytes(10_000))])
+    store(keys[3], 10_000)
     assert [bool(cache.fetch(key)) for key in keys] == [True, False, True, True]
     assert not (folder / ".nibbletune-partial").exists()
 
@@ -243,9 +260,9 @@ def test_a_part_that_is_dropped_leaves_memory(folder):
         mappings = psutil.Process().memory_maps()
         return sum(each.rss for each in mappings if each.path.startswith(str(folder))) >> 20
 
-    cache.store(key := cache.key_for(0), {}, [memoryview(bytes(8 << 20))] * 2)
+    store(key := cache.key_for(0), 8 << 20, 8 << 20)
     tensors = [torch.frombuffer(part, dtype=torch.uint8) for part in cache.fetch(key)[1]]
-    assert resident() == 16
+    assert resident() == 0 and not any(tensor.any() for tensor in tensors) and resident() == 16
     del tensors[0]
     assert resident() <= 8 and not tensors[0].any()
 

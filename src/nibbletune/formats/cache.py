@@ -10,8 +10,9 @@ import os
 import shutil
 import sys
 import weakref
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -81,8 +82,8 @@ def clear() -> None:
 
 
 def fetch(key: str) -> tuple[dict[str, Any], list[memoryview]] | None:
-    """What `store` was given. Writing to a part changes only this process's copy."""
-    path = folder() / f"{key}{_SUFFIX}"
+    """What a `Draft` was given. Writing to a part changes only this process's copy."""
+    path = _path_of(key)
     try:
         mapping = _mapped(path)
         whole = memoryview(mapping)
@@ -97,6 +98,7 @@ def fetch(key: str) -> tuple[dict[str, Any], list[memoryview]] | None:
         return None
     with suppress(OSError):
         os.utime(path)
+    _release(mapping, 0, len(mapping))  # the rest of the load then has the room that it had before
     parts = [whole[start:end] for start, end in index["parts"]]
     for part, place in zip(parts, index["parts"], strict=True):
         # A layer that is replaced must give its memory back, as one that is not mapped does.
@@ -104,46 +106,84 @@ def fetch(key: str) -> tuple[dict[str, Any], list[memoryview]] | None:
     return index["about"], parts
 
 
-def store(key: str, about: dict[str, Any], parts: Sequence[memoryview]) -> None:
-    """If it can. A job never fails or waits for the sake of the cache."""
-    try:
-        folder().mkdir(parents=True, exist_ok=True)
-        with FileLock(folder() / _LOCK, timeout=0):
-            _store(key, about, parts)
-    except Timeout:  # most likely, another process of this run is storing the same
-        pass
-    except (OSError, NotImplementedError) as error:  # some file systems have no locks
-        log.warning(
-            f"The packed model is not kept in {folder()} for next time: "
-            f"{getattr(error, 'strerror', None) or error}. See `nibbletune cache --help`."
-        )
+class Draft:
+    """An entry that is written by another thread, while the next parts are still being made.
+
+    A job never fails for the sake of the cache, nor waits for another process that writes to it.
+    """
+
+    def __init__(self, key: str, least_size: int) -> None:
+        self._key, self._checksum, self._places = key, xxhash.xxh3_64(), list[tuple[int, int]]()
+        self._file: IO[bytes] | None = None
+        self._writes: list[Future[None]] = []
+        self._open = ExitStack()
+        with self._giving_up():
+            folder().mkdir(parents=True, exist_ok=True)
+            self._open.enter_context(FileLock(folder() / _LOCK, timeout=0))
+            for path in (folder() / _PARTIAL, _path_of(key)):  # of a killed process, or damaged
+                path.unlink(missing_ok=True)
+            _make_room(least_size, written=0)
+            self._open.callback((folder() / _PARTIAL).unlink, missing_ok=True)
+            # Only for its owner, since the model may be a private one.
+            (folder() / _PARTIAL).touch(0o600, exist_ok=False)
+            self._file = self._open.enter_context((folder() / _PARTIAL).open("r+b"))
+            self._writer = ThreadPoolExecutor(1)
+            self._open.callback(self._writer.shutdown, cancel_futures=True)
+
+    def add(self, part: memoryview) -> None:
+        """It must not change until `finish` or `discard`."""
+        if self._file:
+            self._writes.append(self._writer.submit(self._write_part, self._file, part))
+
+    def finish(self, about: dict[str, Any]) -> None:
+        if not (file := self._file):
+            return
+        with self._giving_up():
+            for write in self._writes:
+                write.result()
+            index = json.dumps({"key": self._key, "about": about, "parts": self._places}).encode()
+            self._write(file, index + len(index).to_bytes(_NUMBER_BYTES))
+            file.write(self._checksum.digest())
+            size = file.tell()
+            file.close()
+            _make_room(size, written=size)
+            (folder() / _PARTIAL).replace(_path_of(self._key))
+        self.discard()
+
+    def discard(self) -> None:
+        self._file = None
+        with suppress(OSError):
+            self._open.close()
+
+    def _write_part(self, file: IO[bytes], part: memoryview) -> None:
+        self._write(file, bytes(-file.tell() % _ALIGNMENT))
+        self._places.append((file.tell(), file.tell() + part.nbytes))
+        self._write(file, part)
+
+    def _write(self, file: IO[bytes], data: bytes | memoryview) -> None:
+        self._checksum.update(data)
+        file.write(data)
+
+    @contextmanager
+    def _giving_up(self) -> Iterator[None]:
+        try:
+            yield
+        except Timeout:  # most likely, another process of this run is writing the same
+            self.discard()
+        except (OSError, NotImplementedError) as error:  # some file systems have no locks
+            self.discard()
+            log.warning(
+                f"The packed model is not kept in {folder()} for next time: "
+                f"{getattr(error, 'strerror', None) or error}. See `nibbletune cache --help`."
+            )
 
 
-def _store(key: str, about: dict[str, Any], parts: Sequence[memoryview]) -> None:
-    places, end = [], 0
-    for part in parts:
-        start = end + -end % _ALIGNMENT
-        places.append((start, end := start + part.nbytes))
-    index = json.dumps({"key": key, "about": about, "parts": places}).encode()
-    partial, path = folder() / _PARTIAL, folder() / f"{key}{_SUFFIX}"
-    partial.unlink(missing_ok=True)  # a killed process left it
-    path.unlink(missing_ok=True)
-    _make_room(end + len(index) + 2 * _NUMBER_BYTES)
-    try:
-        # Only for its owner, since the model may be a private one.
-        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            _write(file, parts, index)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _make_room(size: int) -> None:
+def _make_room(size: int, *, written: int) -> None:
     if size > limit():
-        raise OSError(f"its {size / 1e9:.2g} GB are more than {SIZE_VARIABLE} allows")
+        raise OSError(f"it is larger than {SIZE_VARIABLE} allows")
     kept = entries()
     used = sum(entry.size for entry in kept)
-    room = min(limit(), used + shutil.disk_usage(folder()).free - _LEFT_FREE) - size
+    room = min(limit(), used + written + shutil.disk_usage(folder()).free - _LEFT_FREE) - size
     if room < 0:
         raise OSError("the disk is nearly full")
     while used > room:
@@ -152,18 +192,8 @@ def _make_room(size: int) -> None:
         used -= oldest.size
 
 
-def _write(file: IO[bytes], parts: Sequence[memoryview], index: bytes) -> None:
-    checksum = xxhash.xxh3_64()
-
-    def add(data: bytes | memoryview) -> None:
-        checksum.update(data)
-        file.write(data)
-
-    for part in parts:
-        add(bytes(-file.tell() % _ALIGNMENT))
-        add(part)
-    add(index + len(index).to_bytes(_NUMBER_BYTES))
-    file.write(checksum.digest())
+def _path_of(key: str) -> Path:
+    return folder() / f"{key}{_SUFFIX}"
 
 
 def _mapped(path: Path) -> mmap.mmap:

@@ -1,31 +1,24 @@
-"""A safetensors file whose tensors stay where they are."""
+"""Other ways than safetensors' own to get the tensors of its files."""
 
 import json
+import mmap
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import torch
 
 from nibbletune.quant.storage import Disk, tensor_in
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "U8": torch.uint8}
+_LARGE = 1 << 22  # bytes
 
 
-class MappedFile:
+class FileInFront:
     """Stands in for `opened`, which safetensors has checked and which serves all else."""
 
-    def __init__(self, opened: Any, path: str | Path, disk: Disk) -> None:
-        with Path(path).open("rb") as file:
-            header_size = int.from_bytes(file.read(8), "little")
-            self._header = json.loads(file.read(header_size))
-            self._opened, self._data = opened, disk.map(file)[8 + header_size :]
-
-    def get_tensor(self, name: str) -> torch.Tensor:
-        entry = self._header[name]
-        data, dtype = self._data[slice(*entry["data_offsets"])], _DTYPES.get(entry["dtype"])
-        if dtype is None or not len(data) or data.data_ptr() % dtype.itemsize:
-            return self._opened.get_tensor(name)
-        return tensor_in(data, dtype, entry["shape"])
+    def __init__(self, opened: Any) -> None:
+        self._opened = opened
 
     def get_slice(self, name: str) -> "_Slice":
         return _Slice(self, name, self._opened.get_slice(name))
@@ -40,8 +33,55 @@ class MappedFile:
         return getattr(self._opened, name)
 
 
+class MappedFile(FileInFront):
+    """Its tensors stay where they are."""
+
+    def __init__(self, opened: Any, path: str | Path, disk: Disk) -> None:
+        super().__init__(opened)
+        with Path(path).open("rb") as file:
+            self._header, start = _header_of(file)
+            self._data = disk.map(file)[start:]
+
+    def get_tensor(self, name: str) -> torch.Tensor:
+        entry = self._header[name]
+        data, dtype = self._data[slice(*entry["data_offsets"])], _DTYPES.get(entry["dtype"])
+        if dtype is None or not len(data) or data.data_ptr() % dtype.itemsize:
+            return self._opened.get_tensor(name)
+        return tensor_in(data, dtype, entry["shape"])
+
+
+class ReadFile(FileInFront):
+    """Each tensor is read once, straight into its place. A slice of safetensors' makes a copy."""
+
+    def __init__(self, opened: Any, path: str | Path) -> None:
+        super().__init__(opened)
+        self._path = Path(path)
+        with self._path.open("rb") as file:
+            self._header, self._start = _header_of(file)
+
+    def get_tensor(self, name: str) -> torch.Tensor:
+        entry = self._header[name]
+        (start, end), dtype = entry["data_offsets"], _DTYPES.get(entry["dtype"])
+        if dtype is None or end - start < _LARGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+            return self._opened.get_tensor(name)
+        memory = mmap.mmap(-1, end - start, flags=mmap.MAP_PRIVATE)
+        with suppress(OSError):  # filling small pages takes several times as long as the reading
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        with self._path.open("rb") as file:
+            file.seek(self._start + start)
+            if file.readinto(memory) < end - start:
+                raise OSError(f"{self._path} was cut short while it was being read.")
+        return torch.frombuffer(memory, dtype=dtype).view(entry["shape"])
+
+
+def _header_of(file: IO[bytes]) -> tuple[Any, int]:
+    """With the place where the tensors start."""
+    size = int.from_bytes(file.read(8), "little")
+    return json.loads(file.read(size)), 8 + size
+
+
 class _Slice:
-    def __init__(self, file: MappedFile, name: str, original: Any) -> None:
+    def __init__(self, file: FileInFront, name: str, original: Any) -> None:
         self._file, self._name, self._original = file, name, original
 
     def __getitem__(self, index: Any) -> torch.Tensor:

@@ -20,6 +20,7 @@ from nibbletune.formats import cache
 from nibbletune.formats.run import BaseRecord
 from nibbletune.hf.absent_towers import towers_may_be_absent
 from nibbletune.hf.classes import LABEL_HEADS, model_class
+from nibbletune.hf.downloads import if_downloaded
 from nibbletune.hf.hub import why_not_served
 from nibbletune.hf.loaded_models import dequantize_model
 from nibbletune.hf.packed_cache import cached_packing
@@ -31,6 +32,11 @@ from nibbletune.quant.tensor import require_finite
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 PROCESSOR_TEMPLATE_FILE = "chat_template.json"
+# What each load may read of a model on the Hub.
+_CONFIG_FILES = r"config.*\.json|.*\.py"
+_MODEL_FILES = rf"{_CONFIG_FILES}|(adapter|generation)_config\.json|(?!consolidated).*safetensors.*"
+_TOKENIZER_FILES = rf"{_CONFIG_FILES}|[^/]*(token|vocab|merges|tekken|bpe|dict|\.model|\.spm)[^/]*"
+_TOKENIZER_FILES += r"|.*\.jinja"
 # Any other option of from_pretrained might change which weights are packed, or their values.
 _CACHEABLE_OPTIONS = {*HUB_OPTIONS, "attn_implementation", "device_map", "ignore_mismatched_sizes"}
 _CACHEABLE_OPTIONS |= {"quantization_config", "trust_remote_code", "use_kernels", "use_safetensors"}
@@ -69,13 +75,12 @@ def load_base(
     headless = head == TaskType.FEATURE_EXTRACTION
     may_be_new = head in LABEL_HEADS or headless or head_follows  # of the head and the pooler
     chosen = model_class(config, head, architecture)
-    is_local, packing = Path(source).is_dir(), None
+    is_local = Path(source).is_dir()
     located = str(Path(source, options.get("subfolder", "")).resolve()) if is_local else source
     try:
         with ExitStack() as loading:
-            if not stored and _may_use_cache(options):
-                packing = loading.enter_context(cached_packing(located))
-            through = packing.around if packing else None
+            is_cached = not stored and _may_use_cache(options)
+            through = loading.enter_context(cached_packing(located)).around if is_cached else None
             files = loading.enter_context(
                 reading_tensor_by_tensor(as_floats=not stored, through=through)
             )
@@ -84,6 +89,7 @@ def load_base(
             if uncast:
                 loading.enter_context(_keeping_stored_dtypes())
             pad = take_pad_without_row(config)
+            options |= _if_downloaded(source, options, _MODEL_FILES)
             model, report = chosen.from_pretrained(
                 source, config=config, dtype=dtype or "auto", output_loading_info=True, **options
             )
@@ -125,8 +131,6 @@ def load_base(
         log.warning(f"{source} is stored as {stored.type}; using its decoded weights as floats.")
         dequantize_model(model)
     remember_unloaded_tensors(model, files)
-    if packing:
-        packing.keep()
     return model, identify(located, files).with_head(head)
 
 
@@ -141,6 +145,13 @@ def _may_use_cache(options: dict[str, Any]) -> bool:
     )
 
 
+def _if_downloaded(source: str, options: dict[str, Any], files: str) -> dict[str, bool]:
+    """Whoever gives options for the Hub gets transformers' own way of asking it."""
+    if any(key in options for key in HUB_OPTIONS if key != "revision"):
+        return {}
+    return if_downloaded(source, options.get("revision"), files)
+
+
 def take_pad_without_row(config: Any) -> int | None:
     """Removes a pad token that has no row until an adapter brings one, and returns it."""
     text = config.get_text_config()
@@ -152,14 +163,17 @@ def take_pad_without_row(config: Any) -> int | None:
 
 
 def load_tokenizer(source: str, revision: str | None = None) -> Any:
+    offline = if_downloaded(source, revision, _TOKENIZER_FILES)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            source, revision=revision, trust_remote_code=False
+            source, revision=revision, trust_remote_code=False, **offline
         )
     except Exception as error:  # a damaged file can raise any kind
         raise NibbletuneError(
             f"Cannot load a tokenizer from {source}: {why_not_served(error)}"
         ) from error
+    if offline:  # it is saved with the tokenizer, whose files must not depend on the cache
+        tokenizer.init_kwargs["local_files_only"] = False
     # Given a folder with no tokenizer files, transformers can build one with no words in it.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise NibbletuneError(f"{source} has no tokenizer files.")
@@ -191,9 +205,10 @@ def _load_config(source: str, options: dict[str, Any]) -> tuple[Any, dict[str, A
         options = dict(options)
         return options.pop("config"), options
     shared = {key: options[key] for key in (*HUB_OPTIONS, "trust_remote_code") if key in options}
+    offline = _if_downloaded(source, options, _CONFIG_FILES)
     try:
         config, unused = transformers.AutoConfig.from_pretrained(
-            source, return_unused_kwargs=True, **options
+            source, return_unused_kwargs=True, **options, **offline
         )
     except Exception as error:  # a damaged file can raise any kind
         raise NibbletuneError(f"Cannot load {source}: {why_not_served(error)}") from error

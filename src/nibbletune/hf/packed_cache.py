@@ -7,20 +7,21 @@ stored tensors that a packed layer is made of are not read, and the layer is not
 import math
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 import transformers
 
 from nibbletune import devices
 from nibbletune.formats import cache
+from nibbletune.formats.mapped import FileInFront
 from nibbletune.hf.weight_files import fingerprint
-from nibbletune.kernels.operands import NestedScales
+from nibbletune.kernels.operands import BITS, NestedScales
 from nibbletune.quant.spec import QuantSpec
 from nibbletune.quant.tensor import PackedTensor
 
@@ -38,22 +39,24 @@ class Packing:
     def __init__(self, source: str) -> None:
         self._source, self._files = source, list[str]()
         self._stamps: list[Any] | None = None
-        self._key, self._about = "", dict[str, Any]()
+        self._about: dict[str, Any] = {}
+        self._draft: cache.Draft | None = None
         self._found: dict[str, PackedTensor] = {}
-        self._made: dict[str, PackedTensor] = {}
+        self._layouts: dict[str, list[Any]] = {}
         self._sources: dict[str, tuple[str, list[int]]] = {}  # each one's dtype and shape
         self._read: list[tuple[str, torch.dtype, torch.Size]] = []
 
     def begin(
-        self, model: Any, layers: Sequence[str], spec: QuantSpec, files: Sequence[str]
+        self, model: Any, layers: Mapping[str, int], spec: QuantSpec, files: Sequence[str]
     ) -> None:
+        """`layers` has the number of weights of each that is to be packed."""
         self._files = list(map(str, files))
-        if not (files and (stamps := _stamps(self._files))):
+        if not (layers and files and (stamps := _stamps(self._files))):
             return
         settings = {"quant": spec.type, "block_size": spec.block_size}
         settings["double_quant"] = spec.double_quant
         self._stamps, self._about = stamps, {"model": self._source, **settings}
-        self._key = cache.key_for(
+        key = cache.key_for(
             [
                 [_LAYOUT, version("nibbletune"), transformers.__version__],
                 [fingerprint(self._files), stamps],
@@ -61,18 +64,20 @@ class Packing:
                 [settings, sorted(layers)],
             ]
         )
-        if stored := cache.fetch(self._key):
+        if stored := cache.fetch(key):
             about, parts = stored[0], iter(stored[1])
             self._found = {name: _restored(each, parts) for name, each in about["layers"].items()}
             self._sources = about["sources"]
+        else:
+            self._draft = cache.Draft(key, sum(layers.values()) * BITS[spec.type] // 8)
 
-    def read(self, key: str, stored: Any, index: Any) -> torch.Tensor:
+    def read(self, key: str, opened: Any) -> torch.Tensor:
         if self._found and key in self._sources:
             dtype, shape = self._sources[key]
             # It takes no memory. Were it used after all, loading would refuse its values.
             nothing = torch.full((), math.nan, dtype=_dtype(dtype), device=devices.CPU)
-            return nothing.expand(shape)[index]
-        tensor: torch.Tensor = stored[index]
+            return nothing.expand(shape)
+        tensor: torch.Tensor = opened.get_tensor(key)
         self._read.append((key, tensor.dtype, tensor.shape))
         return tensor
 
@@ -80,7 +85,11 @@ class Packing:
         """`size` is the number of its weights."""
         if name in self._found:
             return self._found[name]
-        self._made[name], sources = pack(), {}
+        weight, sources = pack(), {}
+        if self._draft:
+            self._layouts[name] = _layout(weight)
+            for part in weight.parts():
+                self._draft.add(part.reshape(-1).view(torch.uint8).numpy().data)
         # Each layer is packed as soon as its tensors are read, so they are the latest ones.
         while self._read and size > 0:
             key, dtype, shape = self._read.pop()
@@ -88,21 +97,16 @@ class Packing:
         if size == 0:
             self._sources |= sources
         self._read.clear()
-        return self._made[name]
+        return weight
 
     def keep(self) -> None:
-        """Once the model has passed its checks."""
-        made, was_found = self._made, bool(self._found)
-        self._made, self._found = {}, {}  # or a layer that is replaced might stay in memory
-        if was_found or not (made and self._stamps) or self._stamps != _stamps(self._files):
-            return
-        layers = {name: _layout(weight) for name, weight in made.items()}
-        parts = [
-            part.reshape(-1).view(torch.uint8).numpy().data
-            for weight in made.values()
-            for part in weight.parts()
-        ]
-        cache.store(self._key, self._about | {"layers": layers, "sources": self._sources}, parts)
+        if self._draft and self._layouts and self._stamps == _stamps(self._files):
+            self._draft.finish(self._about | {"layers": self._layouts, "sources": self._sources})
+
+    def close(self) -> None:
+        self._found = {}  # or a layer that is replaced might stay in memory
+        if self._draft:
+            self._draft.discard()
 
     def around(self, opened: Any) -> "_File":
         return _File(opened, self)
@@ -116,38 +120,19 @@ def cached_packing(source: str) -> Iterator[Packing]:
     previous = current.set(packing := Packing(source))
     try:
         yield packing
+        packing.keep()
     finally:
         current.reset(previous)
+        packing.close()
 
 
-class _File:
-    """Stands in for an open safetensors file."""
-
+class _File(FileInFront):
     def __init__(self, opened: Any, packing: Packing) -> None:
-        self._opened, self._packing = opened, packing
+        super().__init__(opened)
+        self._packing = packing
 
-    def get_slice(self, key: str) -> "_Slice":
-        return _Slice(key, self._opened.get_slice(key), self._packing)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *details: object) -> None:
-        self._opened.__exit__(*details)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._opened, name)
-
-
-class _Slice:
-    def __init__(self, key: str, stored: Any, packing: Packing) -> None:
-        self._key, self._stored, self._packing = key, stored, packing
-
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        return self._packing.read(self._key, self._stored, index)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stored, name)
+    def get_tensor(self, name: str) -> torch.Tensor:
+        return self._packing.read(name, self._opened)
 
 
 def _stamps(files: Sequence[str]) -> list[Any] | None:

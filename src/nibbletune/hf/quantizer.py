@@ -92,8 +92,10 @@ class Quantizer(HfQuantizer):
             model._get_dtype_plan = lambda dtype: uncast | plan_for(dtype)
             if packing := packed_cache.current.get():
                 files = kwargs.get("checkpoint_files") or ()
+                weights = dict(model.named_parameters(remove_duplicate=False))
+                sizes = {name: weights[name].numel() for name in self._parameters}
                 with devices.CPU:  # the model is being built on the meta device
-                    packing.begin(model, chosen, self.quantization_config, files)
+                    packing.begin(model, sizes, self.quantization_config, files)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         if self.failures:

@@ -16,8 +16,9 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 from transformers.utils.hub import extract_commit_hash
 
 from nibbletune.errors import NibbletuneError
-from nibbletune.formats.mapped import MappedFile
+from nibbletune.formats.mapped import MappedFile, ReadFile
 from nibbletune.formats.run import BaseRecord
+from nibbletune.hf.downloads import if_downloaded
 from nibbletune.quant.storage import current_disk
 
 _SAMPLED_VALUES = 4096
@@ -28,8 +29,11 @@ _LARGEST_PLAIN_WEIGHT = 100  # scaled for FP8, a matrix reaches 240 or more
 def stored_file(base: BaseRecord, name: str, **hub_options: bool) -> str | None:
     """Downloaded if need be. None if the model has no such file, or cannot be reached."""
     options = {"revision": base.revision, "_raise_exceptions_for_missing_entries": False}
+    if not base.source:
+        return None
+    hub_options = hub_options or if_downloaded(base.source, base.revision, re.escape(name))
     try:
-        return cached_file(base.source, name, **options, **hub_options) if base.source else None
+        return cached_file(base.source, name, **options, **hub_options)
     except (OSError, ValueError):
         return None
 
@@ -71,8 +75,8 @@ def reading_tensor_by_tensor(
             files.append(str(file))
             if as_floats:
                 _require_plain_floats(opened, file)
-        opened = through(opened) if through else opened
-        return MappedFile(opened, file, disk) if disk else opened
+        opened = MappedFile(opened, file, disk) if disk else ReadFile(opened, file)
+        return through(opened) if through else opened
 
     modeling_utils.safe_open = open_unmapped
     try:

@@ -1,5 +1,6 @@
 """What a MODEL argument names: a base model, and perhaps an adapter for it."""
 
+import re
 import shutil
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -9,17 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.utils import HFValidationError, validate_repo_id
 from transformers.utils import cached_file
 
 from nibbletune.adapters.config import TaskType
 from nibbletune.errors import NibbletuneError, log
 from nibbletune.formats import atomic, checkpoints, peft, run
 from nibbletune.formats.output import PROCESSOR_FILES
-from nibbletune.hf import loading
+from nibbletune.hf import downloads, loading
 from nibbletune.hf.classes import LABEL_HEADS, label_head_of, whole_architecture
 from nibbletune.hf.hub import why_not_served
 from nibbletune.hf.weight_files import stored_file
+from nibbletune.models.names import could_exist, require_model_name
 
 StrPath = str | PathLike[str]
 
@@ -112,7 +113,7 @@ def resolve(name: StrPath, *, base: str | None = None, **hub_options: Any) -> So
             named, revision = str(adapter / run.BASE_FOLDER), None
     if base:
         named, revision = base, None
-    elif not named or not _could_exist(named):
+    elif not named or not could_exist(named):
         raise NibbletuneError(
             f"Cannot find the base model of {name} ({named or 'it names none'}). Put it back, "
             "or name it with `merge --base` or PeftModel.from_pretrained(base, adapter)."
@@ -146,18 +147,14 @@ def _as_its_tensors_say(source: Source, adapter: Path) -> Source:
 
 def find_adapter(name: StrPath, **hub_options: Any) -> Path | None:
     """The local folder of an adapter, downloaded if need be. None for anything else."""
-    if Path(name).is_file():
-        raise NibbletuneError(
-            f"{name} is a file. A model is a folder with config.json and safetensors weights, "
-            "or a Hub name. GGUF files cannot be loaded."
-        )
-    if not _could_exist(str(name)):
-        raise NibbletuneError(f"'{name}' is neither a folder nor the name of a Hub model.")
+    require_model_name(str(name))
+    downloads.ask_again()
 
     def fetch(file: str) -> str | None:
+        options = hub_options or downloads.if_downloaded(str(name), None, re.escape(file))
         try:
             return cached_file(
-                str(name), file, _raise_exceptions_for_missing_entries=False, **hub_options
+                str(name), file, _raise_exceptions_for_missing_entries=False, **options
             )
         except OSError as error:
             raise NibbletuneError(
@@ -181,11 +178,3 @@ def find_adapter(name: StrPath, **hub_options: Any) -> Path | None:
         pattern = Path(hub_options.get("subfolder", ""), run.BASE_FOLDER, "*").as_posix()
         snapshot_download(str(name), allow_patterns=pattern, **options)
     return Path(config).parent
-
-
-def _could_exist(name: str) -> bool:
-    try:
-        validate_repo_id(name)
-    except HFValidationError:
-        return Path(name).is_dir()
-    return not Path(name).is_file()

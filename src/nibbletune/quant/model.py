@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -78,13 +79,15 @@ def packed_hash(module: nn.Module) -> str:
 
 
 def hash_of(weights: Iterable[PackedTensor]) -> str:
-    digests = []
-    for weight in weights:
-        digest = hashlib.sha256()
-        for part in weight.parts():
-            digest.update(part.cpu().numpy().data)
-        digests.append(digest.digest())
-    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # every load of a run waits for it
+        return hashlib.sha256(b"".join(sorted(threads.map(_digest, weights)))).hexdigest()
+
+
+def _digest(weight: PackedTensor) -> bytes:
+    digest = hashlib.sha256()
+    for part in weight.parts():
+        digest.update(part.cpu().numpy().data)
+    return digest.digest()
 
 
 @dataclass(frozen=True)

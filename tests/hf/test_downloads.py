@@ -1,0 +1,59 @@
+"""A model that is downloaded and current costs one question to the Hub."""
+
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import tiny
+from huggingface_hub import HfApi, constants
+
+from nibbletune.hf import downloads
+from nibbletune.models.sources import resolve
+
+NAME, COMMIT = "us/model", "1" * 40
+OFFLINE = {"local_files_only": True}
+
+
+@pytest.fixture
+def hub(llama, tmp_path, monkeypatch):
+    """What the Hub would say of a model that is in the cache."""
+    stored = tmp_path / "models--us--model"
+    shutil.copytree(llama, stored / "snapshots" / COMMIT)
+    (stored / "refs").mkdir()
+    (stored / "refs" / "main").write_text(COMMIT)
+    hub = SimpleNamespace(commit=COMMIT, files=[path.name for path in llama.iterdir()], asked=0)
+
+    def model_info(*_, **__):
+        hub.asked += 1
+        if not hub.commit:
+            raise ConnectionError
+        siblings = [SimpleNamespace(rfilename=name) for name in hub.files]
+        return SimpleNamespace(sha=hub.commit, siblings=siblings)
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(HfApi, "model_info", model_info)
+    downloads.ask_again()
+    yield hub
+    downloads.ask_again()
+
+
+def test_each_job_asks_once(hub, llama):
+    assert tiny.logits(tiny.load(NAME)).equal(tiny.logits(tiny.load(llama)))
+    assert hub.asked == 1
+    assert resolve(NAME).tokenizer().chat_template == tiny.CHAT_TEMPLATE
+    assert downloads.if_downloaded(NAME, COMMIT, ".*") == OFFLINE
+    assert hub.asked == 2
+
+
+def test_the_hub_is_used_for_a_file_that_is_not_downloaded(hub):
+    hub.files.append("modules.json")
+    assert downloads.if_downloaded(NAME, None, "modules.json") == {}
+    assert downloads.if_downloaded(NAME, None, "config.json") == OFFLINE
+    assert downloads.if_downloaded(NAME, None, "adapter_config.json") == OFFLINE
+
+
+@pytest.mark.parametrize("commit", ["2" * 40, None], ids=["a newer commit", "no answer"])
+def test_a_download_that_may_be_out_of_date_is_left_to_transformers(hub, commit):
+    hub.commit = commit
+    assert downloads.if_downloaded(NAME, None, "adapter_config.json") == {}
+    assert downloads.if_downloaded(NAME, None, "config.json") == {}
