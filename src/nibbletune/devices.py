@@ -11,17 +11,9 @@ import torch
 
 from nibbletune import kernels
 from nibbletune.errors import NibbletuneError
+from nibbletune.settings import known_dtype
 
 CPU = torch.device("cpu")
-
-_DTYPES = {
-    "float32": torch.float32,
-    "fp32": torch.float32,
-    "bfloat16": torch.bfloat16,
-    "bf16": torch.bfloat16,
-    "float16": torch.float16,
-    "fp16": torch.float16,
-}
 
 _CGROUP_FILES = {  # version 2 names no controller
     "": ("memory.max", "memory.current", ""),
@@ -46,11 +38,8 @@ def choose_device(requested: str | torch.device = "auto") -> torch.device:
 def parse_dtype(dtype: str | torch.dtype) -> torch.dtype:
     if isinstance(dtype, torch.dtype):
         return dtype
-    if dtype.lower() not in _DTYPES:
-        raise NibbletuneError(
-            f"Unknown dtype '{dtype}'. Choose auto, float32, bfloat16 or float16."
-        )
-    return _DTYPES[dtype.lower()]
+    parsed: torch.dtype = getattr(torch, known_dtype(dtype))
+    return parsed
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -4,7 +4,7 @@ import json
 import re
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -21,6 +21,8 @@ from nibbletune.errors import NibbletuneError
 
 # Each is a module of tasks/. The first is that of any decoder, and the second that of any encoder.
 TASKS = ("causal-lm", "classify", "regress", "tag", "embed", "seq2seq")
+QUANT_TYPES = ("nf4", "fp4", "int8", "nf3", "nf2")
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 DEFAULT_BATCH_SIZE = 8
 DEFAULT_MAX_LENGTH = 1024
 ALTERNATIVES = (
@@ -48,6 +50,7 @@ _Role = Literal[
     "additional_special_tokens",
     "additional_tokens",
 ]
+_BlockSize = Literal[32, 64, 128, 256, 512, 1024, 2048, 4096]
 _Name = Annotated[str, BeforeValidator(lambda name: str(name) if isinstance(name, Path) else name)]
 _AnyCase = BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name)
 
@@ -106,7 +109,34 @@ def given_data_sets(data: Any) -> list[Any]:
     raise NibbletuneError("Give some data.")
 
 
-def _known_task(name: str | None) -> str | None:
+def known_task(name: str) -> str:
+    if name.lower() not in TASKS:
+        raise NibbletuneError(f"Unknown task '{name}'. Choose from: {', '.join(TASKS)}.")
+    return name.lower()
+
+
+def known_quant_type(name: object) -> str:
+    if (kind := str(name).lower()) not in QUANT_TYPES:
+        raise NibbletuneError(
+            f"Unknown quantization type '{kind}'. Choose from: {', '.join(QUANT_TYPES)}."
+        )
+    return kind
+
+
+def known_block_size(size: object) -> int:
+    if not isinstance(size, int) or size not in get_args(_BlockSize):
+        raise NibbletuneError(f"The block size must be a power of two from 32 to 4096, not {size}.")
+    return size
+
+
+def known_dtype(name: str) -> str:
+    """As torch spells it."""
+    if (spelt := _DTYPES.get(name.lower(), name.lower())) not in _DTYPES.values():
+        raise NibbletuneError(f"Unknown dtype '{name}'. Choose auto, float32, bfloat16 or float16.")
+    return spelt
+
+
+def _task_or_none(name: str | None) -> str | None:
     if name not in (None, *TASKS):
         raise ValueError(f"choose from {', '.join(TASKS)}")
     return name
@@ -140,11 +170,9 @@ class _Model(BaseModel):
     quant: Annotated[Literal["nf4", "fp4", "int8", "nf3", "nf2", "none"] | None, _AnyCase] = _flag(
         None, "nf4, fp4, int8, nf3, nf2 or none.", "nf4, or as stored"
     )
-    quant_block_size: Literal[32, 64, 128, 256, 512, 1024, 2048, 4096] = _flag(
-        64, "Weights per scale: a power of two, 32 to 4096."
-    )
+    quant_block_size: _BlockSize = _flag(64, "Weights per scale: a power of two, 32 to 4096.")
     double_quant: bool = _flag(True, "Quantize the scales too.")
-    task: Annotated[str | None, _AnyCase, AfterValidator(_known_task)] = _flag(
+    task: Annotated[str | None, _AnyCase, AfterValidator(_task_or_none)] = _flag(
         None, TASK_HELP, "what the model and the columns suggest"
     )
 

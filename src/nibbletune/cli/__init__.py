@@ -5,8 +5,10 @@ import os
 import re
 import signal
 import sys
+from collections.abc import Callable
+from functools import wraps
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from pydantic import ValidationError
@@ -25,22 +27,36 @@ from nibbletune.cli import (
     serve,
     train,
 )
+from nibbletune.cli.startup import prepare_process
 from nibbletune.errors import NibbletuneError, log, require_torch
 from nibbletune.progress import console, say
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _add(name: str, command: Callable[..., None]) -> None:
+    @wraps(command)
+    def checked(**flags: Any) -> None:
+        from nibbletune.jobs.early.flags import check_flags
+
+        check_flags(name, flags)
+        command(**flags)
+
+    app.command(name)(checked)
+
+
 app.command("train")(train.command)
-app.command("preview")(preview.command)
-app.command("eval")(evaluate.command)
-app.command("predict")(predict.command)
-app.command("generate")(generate.command)
-app.command("chat")(chat.command)
-app.command("serve")(serve.command)
-app.command("merge")(merge.command)
-app.command("quantize")(quantize.command)
-app.command("inspect")(inspect.command)
+_add("preview", preview.command)
+_add("eval", evaluate.command)
+_add("predict", predict.command)
+_add("generate", generate.command)
+_add("chat", chat.command)
+_add("serve", serve.command)
+_add("merge", merge.command)
+_add("quantize", quantize.command)
+_add("inspect", inspect.command)
 app.command("cache")(cache.command)
-app.command("doctor")(doctor.command)
+_add("doctor", doctor.command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -51,9 +67,13 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _overview(
+    context: typer.Context,
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show it.")] = False,
 ) -> None:
     """Fine-tune a quantized model on the hardware you have."""
+    # Importing torch takes seconds, in which nothing else can be said.
+    if context.obj and "--help" not in sys.argv and os.environ.get("RANK", "0") == "0":
+        say(f"nibbletune {version('nibbletune')}: {context.invoked_subcommand}")
 
 
 class _Notes(logging.Handler):
@@ -78,6 +98,9 @@ def _describe(error: Exception) -> str:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Without `arguments`, the process is the command's own."""
+    if arguments is None:
+        prepare_process()
     if not console.is_terminal:  # transformers' own bars would fill a log with redraws
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     notes = _Notes()
@@ -86,7 +109,7 @@ def main(arguments: list[str] | None = None) -> None:
     on_sigterm = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         require_torch(version("torch"))
-        app(arguments, prog_name="nibbletune")
+        app(arguments, prog_name="nibbletune", obj=arguments is None)
     except (NibbletuneError, ValidationError, OSError, MemoryError, RuntimeError) as error:
         # torch has no class of its own for running out of the CPU's memory.
         if isinstance(error, RuntimeError) and not re.search(

@@ -25,6 +25,9 @@ def command(
 ) -> None:
     """Train an adapter on your data."""
     config = _settings(context, recipe, flags)
+    from nibbletune.jobs.early.flags import check_training
+
+    check_training(config)
     from nibbletune.jobs.train.job import train
     from nibbletune.processes import launched_rank
 

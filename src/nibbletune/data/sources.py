@@ -22,7 +22,7 @@ from nibbletune.data.readers import (
     too_large,
 )
 from nibbletune.errors import NibbletuneError, log, some_of
-from nibbletune.formats import output, peft
+from nibbletune.formats import file_names, output
 
 _JSON, _DELIMITED = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 _SUFFIXES = (*_JSON, *_DELIMITED, ".xlsx", ".parquet", ".conll", ".txt")
@@ -30,7 +30,7 @@ _PAPERWORK = re.compile(
     r"(readme|licen[cs]e|notice)(\W.*|_.*)?(?<=\.txt)|dataset_infos?\.json", re.I
 )
 _HELD_OUT_STEMS = ("test", "valid", "eval", "dev.", "val.")
-_RESULT_MARKS = (peft.CONFIG_FILE, "tokenizer_config.json")
+_RESULT_MARKS = (file_names.ADAPTER_CONFIG, "tokenizer_config.json")
 _CHARACTERS_AT_ONCE = 1 << 17
 
 
@@ -65,10 +65,21 @@ def read_rows(data: Any, reading: Reading, *, held_out: bool = False) -> Rows:
     book, _, sheet = str(path).rpartition(":")
     if book.lower().endswith(".xlsx") and Path(book).is_file():
         return _file_rows(Path(book), reading, sheet)
-    on_hub = hub.NAME.fullmatch(path.as_posix())
-    if not on_hub or Path(on_hub["repo"]).suffix.lower() in _SUFFIXES:
+    if not (on_hub := _hub_name(path)):
         raise NibbletuneError(f"There is no data file at {path}.")
     return hub.rows(on_hub, reading, held_out=held_out)
+
+
+def needs_datasets(data: Any) -> bool:
+    """Whether that library reads it, which is slow to import."""
+    if not isinstance(data, str | PathLike):
+        return True
+    return _is_saved_dataset(path) if (path := Path(data)).exists() else bool(_hub_name(path))
+
+
+def _hub_name(path: Path) -> re.Match[str] | None:
+    name = hub.NAME.fullmatch(path.as_posix())
+    return name if name and Path(name["repo"]).suffix.lower() not in _SUFFIXES else None
 
 
 def _object_rows(dataset: Any, name: str, columns: Columns, *, held_out: bool) -> Rows:
@@ -111,8 +122,12 @@ def _lines(path: Path, encoding: str | None) -> Rows:
                 yield f"{path}, line {number}", {"text": line.removesuffix("\n")}
 
 
+def _is_saved_dataset(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").exists() or any(folder.glob("data-*-of-*.arrow"))
+
+
 def _folder_rows(folder: Path, reading: Reading, *, held_out: bool) -> Rows:
-    if (folder / "dataset_dict.json").exists() or any(folder.glob("data-*-of-*.arrow")):
+    if _is_saved_dataset(folder):
         import datasets
 
         try:

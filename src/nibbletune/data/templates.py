@@ -74,6 +74,23 @@ def with_thinking_on(template: str) -> str:
     return _THINKING_ON + template.removeprefix(_THINKING_ON)
 
 
+def require_template(choice: str) -> None:
+    """As far as can be told without the tokenizer."""
+    if choice.lower() not in (PLAIN, ALPACA, THINKING, CHATML):
+        _read(choice)
+
+
+def _read(name: str) -> str:
+    if not Path(name).is_file():
+        raise NibbletuneError(
+            f"--template is alpaca, chatml, plain, thinking or a Jinja file, not '{name[:60]}'."
+        )
+    with text_file(Path(name)) as file:
+        if not (template := file.read()).strip():
+            raise NibbletuneError(f"The template {name} is empty.")
+    return template
+
+
 def template_for(choice: str, tokenizer: Any) -> str:
     """`choice` is the name of one of ours, or a Jinja file."""
     if choice.lower() == PLAIN:
@@ -92,13 +109,7 @@ def template_for(choice: str, tokenizer: Any) -> str:
         wants_bos = tokenizer("a").input_ids[0] == tokenizer.bos_token_id
         own_token = tokenizer.bos_token != "<|im_start|>"
         return _CHATML + "{{- bos_token -}}" * (wants_bos and own_token) + _TURNS
-    if not Path(choice).is_file():
-        raise NibbletuneError(
-            f"--template is alpaca, chatml, plain, thinking or a Jinja file, not '{choice[:60]}'."
-        )
-    with text_file(Path(choice)) as file:
-        if not (template := file.read()).strip():
-            raise NibbletuneError(f"The template {choice} is empty.")
+    template = _read(choice)
     try:
         tokenizer.apply_chat_template([{"role": "user", "content": "a"}], chat_template=template)
     except TemplateSyntaxError as error:

@@ -1,39 +1,14 @@
 """Rows of a text, or a pair of texts, with one value to predict."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from nibbletune.data.columns import Columns, Shape
 from nibbletune.data.fields import text_of
 from nibbletune.data.records import Fields, Record
 from nibbletune.data.row_encoder import Draft, Encoded, RowEncoder, Skip
+from nibbletune.data.task_columns import TEXTS as TEXTS
+from nibbletune.data.task_columns import text_columns as text_columns
 from nibbletune.formats.prompting import Prompting
-
-TEXTS = ("text", "sentence", "texts", "sentences")
-_PAIRS = (
-    ("text", "text_pair"),
-    ("text1", "text2"),
-    ("text_a", "text_b"),
-    ("sentence1", "sentence2"),
-    ("sentence_a", "sentence_b"),
-    ("question1", "question2"),
-    ("premise", "hypothesis"),
-)
-_HINT = "Name other columns with --text-column and --label-column, and --pair-column for a pair."
-
-
-def text_columns(
-    given: Columns, answers: Collection[str], guesses: Collection[str], *, legacy: bool = False
-) -> Columns:
-    """`answers` are the usual names of the value's column, and `guesses` the less certain ones."""
-    inputs: list[Shape] = [(text,) for text in ([given.text] if given.text else TEXTS)]
-    if given.pair:
-        inputs = [(text, given.pair) for (text,) in inputs]
-    elif not (given.text or legacy):
-        inputs = [*_PAIRS, *inputs]
-    if given.label and given.label != "label":
-        return given.with_fields(inputs, [given.label], _HINT)
-    return given.with_fields(inputs, answers, _HINT, () if given.label else guesses)
 
 
 def answer_of(row: Fields) -> tuple[str, Any]:

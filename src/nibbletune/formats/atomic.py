@@ -13,11 +13,11 @@ from typing import IO
 from filelock import FileLock, Timeout
 
 from nibbletune.errors import NibbletuneError
-from nibbletune.formats import peft
+from nibbletune.formats import file_names
 
 _LOCK, _PARTIAL, _WHOLE = ".nibbletune-lock", ".partial-", ".nibbletune-whole"
 # No tool loads a folder without one of these, so they leave first and arrive last.
-_ENTRY_FILES = (peft.CONFIG_FILE, "config.json")
+_ENTRY_FILES = (file_names.ADAPTER_CONFIG, "config.json")
 _SECONDS_FOR_A_SWAP = 10
 # safetensors and tokenizers pass the system's error on as text only.
 _NO_ROOM = re.compile("No space left|quota exceeded|File too large|not enough space", re.IGNORECASE)

@@ -10,8 +10,9 @@ from torch import nn
 
 from nibbletune.adapters.config import AdapterConfig, LoraConfig
 from nibbletune.errors import log
+from nibbletune.formats import file_names
 
-WEIGHTS_FILE = "pytorch_lora_weights.safetensors"
+WEIGHTS_FILE = file_names.DIFFUSERS_WEIGHTS
 
 # diffusers builds peft's config from these. Without them it takes alpha to be the rank.
 _OPTIONS = ("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from nibbletune.errors import NibbletuneError, log
-from nibbletune.formats import gguf_vocabulary
+from nibbletune.formats import file_names, gguf_vocabulary
 from nibbletune.progress import progress_bar
 
-MODEL_FILE = "model.gguf"
+MODEL_FILE = file_names.GGUF_MODEL
 
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 _ROPE_KEYS = {

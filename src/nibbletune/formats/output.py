@@ -5,16 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from nibbletune.errors import NibbletuneError, some_of
-from nibbletune.formats import (
-    atomic,
-    checkpoints,
-    descriptions,
-    diffusers,
-    gguf_model,
-    peft,
-    run,
-    sentence_model,
-)
+from nibbletune.formats import atomic, checkpoints, descriptions, file_names, run
 
 # How a model's images and sound are prepared.
 PROCESSOR_FILES = (
@@ -27,12 +18,12 @@ PROCESSOR_FILES = (
 _RESULT_FILES = (
     run.RECORD_FILE,
     run.METRICS_FILE,
-    peft.CONFIG_FILE,
+    file_names.ADAPTER_CONFIG,
     "adapter_model.*",
-    diffusers.WEIGHTS_FILE,
+    file_names.DIFFUSERS_WEIGHTS,
     "additional_chat_templates",
     "config.json",
-    gguf_model.MODEL_FILE,
+    file_names.GGUF_MODEL,
     "generation_config.json",
     "model.safetensors*",
     "model-*-of-*.safetensors",
@@ -45,7 +36,12 @@ _RESULT_FILES = (
     "added_tokens.json",
     "chat_template.json",
     *PROCESSOR_FILES,
-    *sentence_model.RESULT_FILES,
+    file_names.SENTENCE_MODULES,
+    file_names.SENTENCE_TEXT,
+    file_names.SENTENCE_MODEL,
+    "?_Pooling",
+    "?_Dense",
+    "?_Normalize",
 )
 
 

@@ -15,10 +15,11 @@ from safetensors.torch import save_file
 
 from nibbletune.adapters.config import CONFIG_CLASSES, AdapterConfig, BOFTConfig, LoraConfig
 from nibbletune.errors import NibbletuneError
+from nibbletune.formats import file_names
 from nibbletune.formats.mapped import MappedFile
 from nibbletune.quant.storage import current_disk
 
-CONFIG_FILE = "adapter_config.json"
+CONFIG_FILE = file_names.ADAPTER_CONFIG
 WEIGHTS_FILE = "adapter_model.safetensors"
 
 _KEY_PREFIX = "base_model.model."

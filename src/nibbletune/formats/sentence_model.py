@@ -13,13 +13,13 @@ from torch import nn
 from torch.nn import functional
 
 from nibbletune.errors import NibbletuneError
+from nibbletune.formats import file_names
 
 Fetch = Callable[[str], str | None]  # a model's file by its name, if it has one
 
-MODULES_FILE = "modules.json"
-_TEXT_FILE, _MODEL_FILE = "sentence_bert_config.json", "config_sentence_transformers.json"
+MODULES_FILE = file_names.SENTENCE_MODULES
+_TEXT_FILE, _MODEL_FILE = file_names.SENTENCE_TEXT, file_names.SENTENCE_MODEL
 _WEIGHTS_FILE = "model.safetensors"
-RESULT_FILES = (MODULES_FILE, _TEXT_FILE, _MODEL_FILE, "?_Pooling", "?_Dense", "?_Normalize")
 # Older models have a switch for each mode, and join their vectors in this order.
 _SWITCHES = {
     "cls": "cls_token",

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from nibbletune.errors import NibbletuneError, log, some_of
-from nibbletune.kernels.operands import BITS, BLOCK_SIZES
+from nibbletune.settings import known_block_size, known_quant_type
 
-TYPES = tuple(BITS)
 LAYER_TYPES = ("linear", "experts", "conv2d", "embedding")
 STORAGE_DTYPES = (torch.uint8, torch.int8, torch.float16, torch.bfloat16, torch.float32)
 
@@ -26,15 +25,7 @@ class QuantSpec:
     layer_types: Sequence[str] = ("linear", "experts")
 
     def __post_init__(self) -> None:
-        self.type = str(self.type).lower()
-        if self.type not in TYPES:
-            raise NibbletuneError(
-                f"Unknown quantization type '{self.type}'. Choose from: {', '.join(TYPES)}."
-            )
-        if not isinstance(self.block_size, int) or self.block_size not in BLOCK_SIZES:
-            raise NibbletuneError(
-                f"The block size must be a power of two from 32 to 4096, not {self.block_size}."
-            )
+        self.type, self.block_size = known_quant_type(self.type), known_block_size(self.block_size)
         if self.type == "int8" and self.block_size != QuantSpec.block_size:
             log.warning(f"int8 has one scale per row; block size {self.block_size} has no effect.")
         if self.storage_dtype not in STORAGE_DTYPES:

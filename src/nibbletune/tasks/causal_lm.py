@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from nibbletune.adapters.config import TaskType
+from nibbletune.data import task_columns
 from nibbletune.data.columns import Columns
 from nibbletune.data.data_sets import DataSets
 from nibbletune.data.encoding import Encoder, encode_prompt
@@ -17,7 +18,6 @@ from nibbletune.data.examples import Example
 from nibbletune.data.messages import Message, Tool
 from nibbletune.data.questions import QuestionEncoder
 from nibbletune.data.row_encoder import RowEncoder
-from nibbletune.errors import NibbletuneError
 from nibbletune.formats.prompting import Prompting
 from nibbletune.hf import probes
 from nibbletune.hf.classes import whole_architecture
@@ -49,10 +49,7 @@ class CausalLM(WritingTask):
 
     @classmethod
     def columns(cls, given: Columns, *, legacy: bool = False) -> Columns:
-        if given.label or given.pair:
-            flag = "--label-column" if given.label else "--pair-column"
-            raise NibbletuneError(f"{flag} is for a classifier (train --task classify).")
-        return given
+        return task_columns.causal_lm(given)
 
     def tokenizer(self, source: Source) -> Any:
         if not source.record:

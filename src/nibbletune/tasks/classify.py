@@ -13,6 +13,7 @@ import torch
 from torch.nn import functional
 
 from nibbletune.adapters.config import TaskType
+from nibbletune.data import task_columns
 from nibbletune.data.columns import Columns
 from nibbletune.data.data_sets import DataSets
 from nibbletune.data.examples import Example, Examples
@@ -20,7 +21,7 @@ from nibbletune.data.fields import items_of, text_of
 from nibbletune.data.labels import Classes, numbers_among, scores_among
 from nibbletune.data.records import Fields, Record
 from nibbletune.data.row_encoder import Draft, RowEncoder, Skip
-from nibbletune.data.texts import TextEncoder, answer_of, has_text, text_columns
+from nibbletune.data.texts import TextEncoder, answer_of, has_text
 from nibbletune.errors import NibbletuneError, some_of
 from nibbletune.formats.prompting import Prompting
 from nibbletune.hf.classes import can_have
@@ -37,9 +38,6 @@ from nibbletune.tasks.heads import (
 from nibbletune.tasks.padded import shortest
 from nibbletune.tasks.task import Fit, Outcome
 
-_NAMES = ("label", "labels")
-_GUESSES = ("category", "class", "intent", "sentiment", "topic", "target", "rating", "stars")
-_PLURAL_GUESSES = ("categories", "classes", "intents", "topics", "tags")
 _ONE, _SEVERAL = "single_label_classification", "multi_label_classification"
 _SEPARATOR = re.compile("[,;|]")
 _FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
@@ -103,7 +101,7 @@ class Classify(HeadTask):
 
     @classmethod
     def columns(cls, given: Columns, *, legacy: bool = False) -> Columns:
-        return text_columns(given, _NAMES, _GUESSES + _PLURAL_GUESSES, legacy=legacy)
+        return task_columns.classify(given, legacy=legacy)
 
     def encoder(
         self, tokenizer: Any, max_length: int, prompting: Prompting, *, on_inputs: bool = False

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from nibbletune.adapters.config import TaskType
+from nibbletune.data import task_columns
 from nibbletune.data.columns import Columns
 from nibbletune.data.data_sets import DataSets
 from nibbletune.data.examples import Example, Examples
@@ -21,7 +22,7 @@ from nibbletune.data.fields import text_of
 from nibbletune.data.readers import Cell
 from nibbletune.data.records import Record
 from nibbletune.data.row_encoder import Draft, RowEncoder, Skip
-from nibbletune.data.texts import TextEncoder, answer_of, has_text, text_columns
+from nibbletune.data.texts import TextEncoder, answer_of, has_text
 from nibbletune.errors import NibbletuneError, log
 from nibbletune.figures import number
 from nibbletune.formats.prompting import Prompting
@@ -33,9 +34,6 @@ from nibbletune.tasks.heads import HeadTask, label_settings, last_layer, predict
 from nibbletune.tasks.padded import shortest
 from nibbletune.tasks.task import Fit, Outcome, Scales
 
-_NAMES = ("label", "labels")
-_SURE_GUESSES = ("score", "scores", "value", "price", "similarity")
-_GUESSES = (*_SURE_GUESSES, "target", "rating", "stars")
 _MISSING = {"", "na", "n/a", "nan", "null", "none"}
 _NO_DIGIT = re.compile(r"[\s$€£¥'\u2019%]")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
@@ -75,7 +73,8 @@ class Regress(HeadTask):
         except NibbletuneError:
             return Fit.NO
         name = answer_of(rows[0])[0]
-        if any(value % 1 for value in values) or (name in _SURE_GUESSES and not data.columns.label):
+        is_score = name in task_columns.SCORES and not data.columns.label
+        if is_score or any(value % 1 for value in values):
             return Fit.SURE
         return Fit.LIKELY if name == "target" and len(values) > _MANY_NUMBERS else Fit.POSSIBLE
 
@@ -98,7 +97,7 @@ class Regress(HeadTask):
 
     @classmethod
     def columns(cls, given: Columns, *, legacy: bool = False) -> Columns:
-        return text_columns(given, _NAMES, _GUESSES)
+        return task_columns.regress(given)
 
     def encoder(
         self, tokenizer: Any, max_length: int, prompting: Prompting, *, on_inputs: bool = False

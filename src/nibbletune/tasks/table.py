@@ -4,19 +4,19 @@ from functools import cache
 from importlib import import_module
 
 from nibbletune.data.data_sets import DataSets
+from nibbletune.data.task_columns import suits_no_task
 from nibbletune.errors import NibbletuneError
 from nibbletune.hf.classes import LABEL_HEADS
 from nibbletune.models.sources import Source
-from nibbletune.settings import TASKS
+from nibbletune.settings import TASKS, known_task
 from nibbletune.tasks.task import Task
 
 
 @cache
 def task_named(name: str) -> type[Task]:
     """Each is the TASK of the module that bears its name."""
-    if name.lower() not in TASKS:
-        raise NibbletuneError(f"Unknown task '{name}'. Choose from: {', '.join(TASKS)}.")
-    task: type[Task] = import_module(f"nibbletune.tasks.{name.lower().replace('-', '_')}").TASK
+    module = known_task(name).replace("-", "_")
+    task: type[Task] = import_module(f"nibbletune.tasks.{module}").TASK
     return task
 
 
@@ -57,10 +57,7 @@ def choose_task(source: Source, named: str | None, data: DataSets) -> type[Task]
     except NibbletuneError as error:
         if data.columns.label:
             raise
-        raise NibbletuneError(
-            f"{source.base} is not a causal language model, and the data suits none of its tasks. "
-            f"To {usual.name}: {error}"
-        ) from None
+        raise suits_no_task(source.base, error) from None
     return usual
 
 

@@ -17,6 +17,7 @@ import torch
 from torch.nn import functional
 
 from nibbletune.adapters.config import TaskType
+from nibbletune.data import task_columns
 from nibbletune.data.columns import Columns
 from nibbletune.data.data_sets import DataSets
 from nibbletune.data.examples import Example, Examples
@@ -33,10 +34,6 @@ from nibbletune.tasks.heads import HeadTask, head_logits, label_settings, logits
 from nibbletune.tasks.padded import shortest
 from nibbletune.tasks.task import Fit, Outcome
 
-_WORDS = ("tokens", "words", "text", "sentence")
-_TAGS = ("tags", "ner_tags", "labels", "label", "ner")
-_OTHER_TAGS = ("pos_tags", "chunk_tags", "upos")
-_HINT = "Name the columns of words and of tags with --text-column and --label-column."
 _SPAN_TAG = re.compile(r"O|[BIESLU]([-_].+)?", re.IGNORECASE)
 _IGNORED, _NO_TOKEN = -100, -1
 
@@ -62,7 +59,7 @@ class Tag(HeadTask):
         if cls.stored_in(source) or not rows[0].answered:
             return Fit.LIKELY if cls.stored_in(source) else Fit.NO
         (name, words), *_ = rows[0].values.items()
-        if isinstance(words, list) or name in _WORDS[:2]:
+        if isinstance(words, list) or name in task_columns.WORDS[:2]:
             return Fit.SURE
         try:  # a text with a list of labels is for tagging if each word has one
             sentences = list(map(_sentence, rows))
@@ -96,10 +93,7 @@ class Tag(HeadTask):
 
     @classmethod
     def columns(cls, given: Columns, *, legacy: bool = False) -> Columns:
-        words = [(name,) for name in ([given.text] if given.text else _WORDS)]
-        if given.label:
-            return given.with_fields(words, [given.label], _HINT)
-        return given.with_fields(words, _TAGS, _HINT, _OTHER_TAGS)
+        return task_columns.tag(given)
 
     def encoder(
         self, tokenizer: Any, max_length: int, prompting: Prompting, *, on_inputs: bool = False

@@ -8,7 +8,6 @@ from typing import Any
 
 from nibbletune.data.readers import Reading, Rows, arrow, delimited
 from nibbletune.errors import NibbletuneError, some_of
-from nibbletune.hf.hub import why_not_served
 
 NAME = re.compile(
     r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?::(?P<subset>[^@]+))?"
@@ -28,6 +27,8 @@ def choose_split(name: str, splits: Collection[str], *, held_out: bool) -> str:
 
 def rows(name: re.Match[str], reading: Reading, *, held_out: bool) -> Rows:
     import datasets
+
+    from nibbletune.hf.hub import why_not_served  # slow to import
 
     try:
         builder: Any = datasets.load_dataset_builder(name["repo"], name["subset"])

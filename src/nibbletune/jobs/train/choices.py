@@ -11,48 +11,32 @@ from nibbletune.adapters.config import (
     LoraConfig,
     OFTConfig,
 )
-from nibbletune.errors import NibbletuneError
 from nibbletune.hf.loading import Quant
 from nibbletune.hf.quant_config import QuantConfig
 from nibbletune.hf.towers import tower_names
+from nibbletune.jobs.train.conflicts import ADAPTER_SETTINGS as ADAPTER_SETTINGS
+from nibbletune.jobs.train.conflicts import check_adapter_settings, check_quant_settings
 from nibbletune.kernels.operands import BITS
 from nibbletune.models.sources import Source
 from nibbletune.settings import TrainConfig, parsed_targets
 from nibbletune.tasks.task import Task
 
-_LOW_RANK = {"rank", "alpha", "rslora", "init", "loftq_iters", "calibration"}
-_SETTINGS_OF = {
-    "lora": _LOW_RANK | {"target_parameters"},
-    "dora": _LOW_RANK,
-    "oft": {"oft_block_size"},
-    "boft": {"oft_block_size", "butterfly_factor"},
-}
-_METHOD_SETTINGS = set().union(*_SETTINGS_OF.values())
-ADAPTER_SETTINGS = _METHOD_SETTINGS | {"method", "dropout", "targets", "modules_to_save"}
-_BLOCK_SETTINGS = {"quant_block_size", "double_quant"}
-
 
 def choose_quant(config: TrainConfig, source: Source) -> Quant:
     as_stored = source.record or getattr(source.config(), "quantization_config", None)
+    check_quant_settings(config, as_stored=bool(as_stored))
     if config.quant is None and as_stored:
-        _refuse(config, _BLOCK_SETTINGS, f"{config.model} is used as stored")
         return None
     if config.quant == "none":
-        _refuse(config, _BLOCK_SETTINGS, "nothing is quantized")
         return "none"
     return QuantConfig(config.quant or "nf4", config.quant_block_size, config.double_quant)
 
 
 def choose_adapter(config: TrainConfig, source: Source, task: Task) -> AdapterConfig | None:
     """None when the model is a run, whose own adapter is trained further."""
+    check_adapter_settings(config, has_adapter=bool(source.adapter))
     if source.adapter:
-        _refuse(config, ADAPTER_SETTINGS, f"{config.model} already has an adapter")
         return None
-    _refuse(
-        config, _METHOD_SETTINGS - _SETTINGS_OF[config.method], f"the method is {config.method}"
-    )
-    if config.init != "calibrated":
-        _refuse(config, {"calibration"}, "it is for --init calibrated")
     targets = parsed_targets(config.targets)
     common: dict[str, Any] = {"target_modules": targets, "task_type": task.head}
     common |= {"modules_to_save": config.modules_to_save, "exclude_modules": task.untargeted}
@@ -95,16 +79,5 @@ def sparing_towers(skeleton: Any, quant: Quant, adapter: AdapterConfig) -> Quant
 
 def _loftq(config: TrainConfig) -> LoftQConfig | None:
     if config.init != "loftq":
-        _refuse(config, {"loftq_iters"}, "it is for --init loftq")
         return None
-    if config.quant == "none":
-        raise NibbletuneError("--init loftq makes up for quantization, and --quant is none.")
     return LoftQConfig(BITS[config.quant or "nf4"], config.loftq_iters)
-
-
-def _refuse(config: TrainConfig, settings: set[str], reason: str) -> None:
-    defaults = TrainConfig.model_fields
-    if given := [
-        name for name in sorted(settings) if getattr(config, name) != defaults[name].default
-    ]:
-        raise NibbletuneError(f"{', '.join(given)} cannot be set here: {reason}.")
