@@ -6,6 +6,7 @@ The model is tiny, so that its memory hides nothing. Its tokenizer and template 
 import argparse
 import csv
 import json
+import os
 import random
 import subprocess
 import sys
@@ -63,6 +64,7 @@ def measure(model: Path, data: Path, out: Path) -> tuple[float, float]:
     options = ["--model", model, "--data", data, "--out", out, "--max-steps", "1", "--overwrite"]
     options += ["--samples", "0"]
     start = time.perf_counter()
+    os.environ["NIBBLETUNE_CACHE_SIZE"] = "0"  # it is the user's
     command = [sys.executable, "-m", "nibbletune", "train", *options, "--json", "--device", "cpu"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     return time.perf_counter() - start, json.loads(done.stdout)["peak_memory_mb"]

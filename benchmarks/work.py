@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import random
 from collections.abc import Callable
 from itertools import islice
@@ -16,6 +17,9 @@ from transformers import (
     LlamaConfig,
     LlamaForCausalLM,
 )
+
+# Every load is measured as a first one, here and in the processes that a benchmark starts.
+os.environ["NIBBLETUNE_CACHE_SIZE"] = "0"
 
 SMALL = "HuggingFaceTB/SmolLM2-135M"
 SHAPES = {  # hidden, MLP, layers, heads, key and value heads, vocabulary

@@ -4,6 +4,7 @@ With --kernels it fails unless the C++ kernels did the work, and without, unless
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import tiny
+
+os.environ["NIBBLETUNE_CACHE_SIZE"] = "0"  # it is the user's
 
 
 def call(*arguments: object) -> dict:
