@@ -35,10 +35,10 @@ function(add_kernels name)
   if(NOT CAN_BUILD_${name})
     return()
   endif()
-  add_native_library(${name} csrc/attention.cpp csrc/blocks.cpp csrc/convolution.cpp
-    csrc/decoder_block.cpp csrc/delta_rule.cpp csrc/eight_bit.cpp csrc/matmul.cpp csrc/pointwise.cpp
-    csrc/projections.cpp csrc/quantize.cpp csrc/routing.cpp csrc/series.cpp csrc/softmax.cpp
-    csrc/threads.cpp)
+  add_native_library(${name} csrc/attention.cpp csrc/blocks.cpp csrc/cached_attention.cpp
+    csrc/codes.cpp csrc/convolution.cpp csrc/decoder.cpp csrc/decoder_block.cpp csrc/delta_rule.cpp
+    csrc/eight_bit.cpp csrc/matmul.cpp csrc/pointwise.cpp csrc/projections.cpp csrc/quantize.cpp
+    csrc/routing.cpp csrc/series.cpp csrc/softmax.cpp csrc/threads.cpp)
   target_compile_definitions(${name} PRIVATE ${ARG_DEFINES})
   target_compile_options(${name} PRIVATE ${ARG_FLAGS})
   target_link_libraries(${name} PRIVATE Threads::Threads)

@@ -1,4 +1,4 @@
-"""Loading, generating and merging on the 1.1B shape, as ratios to the peer in the same run.
+"""Loading and merging on the 1.1B shape, as ratios to the peer in the same run.
 
 docs/performance.md has the method and the current figures. Run nothing else meanwhile.
 """
@@ -20,11 +20,10 @@ PEER_DTYPES = ("float32", "bfloat16")
 # What our side is told, and what the peer tries, of which the fastest counts.
 CASES = {
     "load": ("load", "auto", PEER_DTYPES),
-    "generate": ("generate", "auto", PEER_DTYPES),
     "merge": ("merge", "trained", ("trained",)),
     "merge-original": ("merge", "original", ("original",)),
 }
-RANKS = {"generate": 16, "merge": 256}
+RANK = 256
 
 
 def save_adapter(model: str, rank: int, folder: Path) -> None:
@@ -56,9 +55,9 @@ def main() -> None:
         folder = Path(name)
         for case in cases:
             job, option, peer_options = CASES[case]
-            print(case, "(seconds per token)" * (job == "generate"), flush=True)
-            if job in RANKS and not (folder / job).exists():
-                save_adapter(model, RANKS[job], folder / job)
+            print(case, flush=True)
+            if job == "merge" and not (folder / job).exists():
+                save_adapter(model, RANK, folder / job)
             ours = measure("ours", job, model, folder, option)["seconds"]
             peer = min(
                 measure("peer", job, model, folder, each)["seconds"] for each in peer_options

@@ -90,6 +90,83 @@ struct DecoderBlock {
   int32_t narrow_gates;  // whether a float32 block keeps its gate's two inputs in bfloat16
 };
 
+// A matrix for integer dot products: kernels/cpu_codes.py.
+struct Codes {
+  void* data;  // with 4 bits, the stored nibbles; with 8, a byte for each weight
+  Index rows, cols;     // what nt_make_codes fills has room for a multiple of 16 rows
+  int32_t bits, group;  // 32 weights have one scale, or 64 nibbles may. That number divides `cols`.
+  void* scales;         // bfloat16
+  uint8_t* levels;      // each nibble's byte, four times over
+};
+
+// out = x @ weight.T + (its share of x @ downs.T) @ up.T + bias
+struct CodeProjection {
+  Codes weight;
+  const void* up;  // bfloat16 [rows / 16, rank, 16], with the update's scale in it
+  Index rank;
+  const float* bias;
+  Matrix out;  // float32
+};
+
+struct CodeProjections {
+  const CodeProjection* each;
+  Index count;
+  Codes downs;  // stacked. With no updates, it has no rows.
+  Matrix x;
+};
+
+// Projections of one input, in integers if `codes` has any. Their x, narrow and out are unset.
+struct Linear {
+  Projections floats;
+  CodeProjections codes;
+};
+
+struct Norm {
+  const float* gain;  // null: there is no norm here
+  float eps;
+};
+
+// Layer in kernels/cpu_decoder.py.
+struct Layer {
+  Linear into_attention, from_attention, into_gate, from_gate;
+  Norm before_attention, query_norm, key_norm, after_attention, before_gate, after_gate;
+  Activation activation;
+  float scale, softcap;  // of the attention's scores. A cap of 0 is none.
+  Index window;          // 0: none
+  const float *cos, *sin;  // [positions, head_width], or null
+};
+
+struct Decoder {
+  const Layer* layers;
+  Index count;
+  Index heads, key_heads, head_width, inner;
+  Format cache_format;
+  Norm last_norm;
+  Linear head;  // it may have no projection
+};
+
+constexpr Index kPageTokens = 64;
+
+// For each layer and key head: the keys as [head_width, kPageTokens], and then the values as
+// [kPageTokens, head_width]. 64 spare values follow the last.
+struct Page {
+  void* data;
+};
+
+// New tokens of one sequence. Its pages hold the earlier ones, and have room for these.
+struct Run {
+  const Page* pages;
+  Index count;
+  Index start, length;
+  int32_t wants_output;  // for its last token
+};
+
+// The runs' tokens, end to end, are the rows of a pass.
+struct Runs {
+  const Run* each;
+  Index count;
+};
+
 // Examples end to end: example i is the rows [bounds[i], bounds[i + 1]).
 struct Spans {
   const Index* bounds;
@@ -173,6 +250,15 @@ NT_EXPORT int nt_decoder_block(int threads, const nt::DecoderBlock* block, const
 // `grad_x` is used along the way, even if it is not wanted.
 NT_EXPORT int nt_decoder_block_backward(int threads, const nt::DecoderBlock* block, const nt::Matrix* grad,
                                         const nt::Matrix* grad_x, int32_t wants_grad_x);
+
+// Fills in the scales, and either the levels or, from any other format than nibbles, the bytes.
+NT_EXPORT int nt_make_codes(int threads, const nt::Matrix* source, const nt::Codes* codes);
+NT_EXPORT int nt_project_codes(int threads, const nt::CodeProjections* group);
+
+// One pass of a whole model. `x` has the embeddings, and is overwritten. `hidden` and `logits` have
+// a row for each run that wants one. `logits` is float32, and null if the decoder has no head.
+NT_EXPORT int nt_decode(int threads, const nt::Decoder* decoder, const nt::Runs* runs, const nt::Matrix* x,
+                        const nt::Matrix* hidden, const nt::Matrix* logits);
 
 NT_EXPORT int nt_delta_rule(int threads, const nt::DeltaRule* rule, const nt::Matrix* out);
 // `grads` is laid out as `rule` is.

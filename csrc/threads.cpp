@@ -27,16 +27,81 @@ void drain(void* argument) {
   }
 }
 
-// For a torch with no OpenMP team to lend. These threads end with the call, so they never spin.
-void drain_on_new_threads(Queue& queue, Index threads) {
+// Runs work(argument) on this thread and on as many of the others as can be had.
+void fork_and_join(void (*work)(void*), void* argument, int threads, Index useful) {
+  // Always the whole team: OpenMP ends and restarts threads when its size changes.
+  if (borrowed_team) return borrowed_team(work, argument, threads, 0);
+  // For a torch with no OpenMP team to lend. These threads end with the call.
   std::vector<std::thread> helpers;
   try {
-    for (Index i = 1; i < threads; ++i) helpers.emplace_back(drain, &queue);
+    for (Index i = 1; i < std::min<Index>(threads, useful); ++i) helpers.emplace_back(work, argument);
   } catch (const std::exception&) {
-    queue.failed = true;
   }
-  drain(&queue);
+  work(argument);
   for (std::thread& helper : helpers) helper.join();
+}
+
+// After a while it gives way, since the thread that it waits for may need this core.
+void relax(int& spins) {
+  if (++spins > 1000) return std::this_thread::yield();
+#if defined(__x86_64__) && defined(__GNUC__)
+  __builtin_ia32_pause();
+#endif
+}
+
+struct Crew {
+  const std::function<int()>& work;
+  const std::thread::id leader = std::this_thread::get_id();
+  int status = 1;
+  // A thread reads `task` and `count` only once it has claimed a task, so they cannot change then.
+  alignas(64) std::atomic<Index> unclaimed{0};
+  const std::function<void(Index)>* task = nullptr;
+  Index count = 0;
+  std::atomic<bool> failed{false}, dismissed{false};
+  alignas(64) std::atomic<Index> done{0};
+
+  bool run_a_task() {
+    Index left = unclaimed.load(std::memory_order_relaxed);
+    do {
+      if (left == 0) return false;
+    } while (!unclaimed.compare_exchange_weak(left, left - 1, std::memory_order_acquire));
+    try {
+      (*task)(count - left);
+    } catch (const std::exception&) {
+      failed = true;
+    }
+    done.fetch_add(1, std::memory_order_release);
+    return true;
+  }
+
+  int run_all(Index tasks, const std::function<void(Index)>& each) {
+    const Index goal = done.load(std::memory_order_relaxed) + tasks;
+    task = &each;
+    count = tasks;
+    unclaimed.store(tasks, std::memory_order_release);
+    while (run_a_task()) continue;
+    for (int spins = 0; done.load(std::memory_order_acquire) != goal;) relax(spins);
+    return failed;
+  }
+};
+
+thread_local Crew* own_crew = nullptr;
+
+void serve_in_crew(void* argument) {
+  Crew& crew = *static_cast<Crew*>(argument);
+  if (std::this_thread::get_id() != crew.leader) {
+    for (int spins = 0; !crew.dismissed; relax(spins)) {
+      while (crew.run_a_task()) spins = 0;
+    }
+    return;
+  }
+  own_crew = &crew;
+  try {
+    crew.status = crew.work();
+  } catch (const std::exception&) {
+  }
+  own_crew = nullptr;
+  crew.dismissed = true;
 }
 
 }  // namespace
@@ -45,13 +110,18 @@ int parallel_for(int threads, Index count, const std::function<void(Index)>& tas
   Queue queue{task, count};
   if (threads <= 1 || count <= 1) {
     drain(&queue);
-  } else if (borrowed_team) {
-    // Always the whole team: OpenMP ends and restarts threads when its size changes.
-    borrowed_team(drain, &queue, threads, 0);
+  } else if (own_crew) {
+    return own_crew->run_all(count, task);
   } else {
-    drain_on_new_threads(queue, std::min<Index>(threads, count));
+    fork_and_join(drain, &queue, threads, count);
   }
   return queue.failed;
+}
+
+int with_threads_at_hand(int threads, const std::function<int()>& work) {
+  Crew crew{work};
+  fork_and_join(serve_in_crew, &crew, threads, threads);
+  return crew.status;
 }
 
 int parallel_ranges(int threads, Index count, Index grain,

@@ -14,6 +14,10 @@ int parallel_for(int threads, Index count, const std::function<void(Index)>& tas
 int parallel_ranges(int threads, Index count, Index grain,
                     const std::function<void(Index, Index)>& work);
 
+// Runs `work` on this thread, while the others wait, spinning, for the tasks of its parallel_for
+// calls. That suits many short calls. Returns the status of `work`.
+int with_threads_at_hand(int threads, const std::function<int()>& work);
+
 // Declared thread_local, it spares every call an allocation and its page faults.
 class Scratch {
  public:

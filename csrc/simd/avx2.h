@@ -109,7 +109,12 @@ NT_INLINE Vec add_words(Vec a, Vec b) { return from_words(_mm256_add_epi32(words
 NT_INLINE Vec subtract_words(Vec a, Vec b) { return from_words(_mm256_sub_epi32(words_of(a), words_of(b))); }
 NT_INLINE Vec multiply_words(Vec a, Vec b) { return from_words(_mm256_mullo_epi32(words_of(a), words_of(b))); }
 NT_INLINE Vec xor_words(Vec a, Vec b) { return from_words(_mm256_xor_si256(words_of(a), words_of(b))); }
+NT_INLINE Vec and_words(Vec a, Vec b) { return from_words(_mm256_and_si256(words_of(a), words_of(b))); }
 NT_INLINE Vec words_to_floats(Vec a) { return {_mm256_cvtepi32_ps(words_of(a))}; }
+
+NT_INLINE Vec look_up_bytes(Vec table, Vec indices) {
+  return from_words(_mm256_shuffle_epi8(words_of(table), words_of(indices)));
+}
 
 template <int Bits>
 NT_INLINE Vec shift_words(Vec a) { return from_words(_mm256_slli_epi32(words_of(a), Bits)); }
@@ -135,6 +140,7 @@ NT_INLINE Vec dot_bytes(Vec weights, Vec values, Vec sum) {
 constexpr int kByteTileRows = 4, kByteTileStrips = 3, kHeldStrips = 2;
 
 NT_INLINE Vec square_root(Vec a) { return {_mm256_sqrt_ps(a.raw)}; }
+NT_INLINE Vec byte_pairs(Vec a, Vec b) { return from_words(_mm256_maddubs_epi16(words_of(a), words_of(b))); }
 NT_INLINE Vec negate_shorts(Vec a) { return from_words(_mm256_sub_epi16(_mm256_setzero_si256(), words_of(a))); }
 NT_INLINE Vec widen_shorts(Vec a) { return from_words(_mm256_madd_epi16(words_of(a), _mm256_set1_epi16(1))); }
 

@@ -133,7 +133,12 @@ NT_INLINE Vec add_words(Vec a, Vec b) { return from_words(_mm512_add_epi32(words
 NT_INLINE Vec subtract_words(Vec a, Vec b) { return from_words(_mm512_sub_epi32(words_of(a), words_of(b))); }
 NT_INLINE Vec multiply_words(Vec a, Vec b) { return from_words(_mm512_mullo_epi32(words_of(a), words_of(b))); }
 NT_INLINE Vec xor_words(Vec a, Vec b) { return from_words(_mm512_xor_si512(words_of(a), words_of(b))); }
+NT_INLINE Vec and_words(Vec a, Vec b) { return from_words(_mm512_and_si512(words_of(a), words_of(b))); }
 NT_INLINE Vec words_to_floats(Vec a) { return {_mm512_cvtepi32_ps(words_of(a))}; }
+
+NT_INLINE Vec look_up_bytes(Vec table, Vec indices) {
+  return from_words(_mm512_shuffle_epi8(words_of(table), words_of(indices)));
+}
 
 template <int Bits>
 NT_INLINE Vec shift_words(Vec a) { return from_words(_mm512_slli_epi32(words_of(a), Bits)); }
@@ -159,6 +164,7 @@ NT_INLINE Vec dot_bytes(Vec weights, Vec values, Vec sum) {
 constexpr int kByteTileRows = 8, kByteTileStrips = 3, kHeldStrips = 3;
 
 NT_INLINE Vec square_root(Vec a) { return {_mm512_sqrt_ps(a.raw)}; }
+NT_INLINE Vec byte_pairs(Vec a, Vec b) { return from_words(_mm512_maddubs_epi16(words_of(a), words_of(b))); }
 NT_INLINE Vec negate_shorts(Vec a) { return from_words(_mm512_sub_epi16(_mm512_setzero_si512(), words_of(a))); }
 NT_INLINE Vec widen_shorts(Vec a) { return from_words(_mm512_madd_epi16(words_of(a), _mm512_set1_epi16(1))); }
 

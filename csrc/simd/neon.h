@@ -178,6 +178,13 @@ NT_INLINE Vec add_words(Vec a, Vec b) { return on_words(a, b, [](auto x, auto y)
 NT_INLINE Vec subtract_words(Vec a, Vec b) { return on_words(a, b, [](auto x, auto y) { return vsubq_u32(x, y); }); }
 NT_INLINE Vec multiply_words(Vec a, Vec b) { return on_words(a, b, [](auto x, auto y) { return vmulq_u32(x, y); }); }
 NT_INLINE Vec xor_words(Vec a, Vec b) { return on_words(a, b, [](auto x, auto y) { return veorq_u32(x, y); }); }
+NT_INLINE Vec and_words(Vec a, Vec b) { return on_words(a, b, [](auto x, auto y) { return vandq_u32(x, y); }); }
+
+NT_INLINE Vec look_up_bytes(Vec table, Vec indices) {
+  return on_words(table, indices, [](auto x, auto y) {
+    return vreinterpretq_u32_u8(vqtbl1q_u8(vreinterpretq_u8_u32(x), vreinterpretq_u8_u32(y)));
+  });
+}
 
 template <int Bits>
 NT_INLINE Vec shift_words(Vec a) { return on_words(a, a, [](auto x, auto) { return vshlq_n_u32(x, Bits); }); }

@@ -9,14 +9,16 @@
 //   ::decode_shuffled       the same values in any fixed order, if that is faster
 //   ::look_up               the entries that kLanes words below 8 name
 //   transpose               of kLanes vectors
-//   add_words subtract_words multiply_words xor_words shift_words shift_words_down words_to_floats
+//   add_words subtract_words multiply_words and_words xor_words shift_words shift_words_down words_to_floats
 //                           on lanes that hold 32-bit integers
+//   look_up_bytes           each byte's entry, from 0 to 15, in a table that repeats every 16 bytes
 //   kByteTileRows, kByteTileStrips   the register tile of 8-bit products
 // and for those products, either
 //   dot_bytes               adds each lane's four products of a weight's byte and a signed one
 //   kWeightOffset           128 if a weight's byte is unsigned, and otherwise 0
 // or, where it defines NT_SHORT_SUMS, square_root and these on lanes of two 16-bit integers:
-//   add_byte_pairs          adds to each its two products of an unsigned byte and a signed one
+//   byte_pairs              the sum of its two products of an unsigned byte and a signed one
+//   add_byte_pairs          the same, added to a third
 //   negate_shorts, widen_shorts      the second adds a lane's two into 32 bits
 //   kHeldStrips             how many of the tile's strips there are registers for
 // With NT_BF16_DOT, it also has pair_bf16 and dot_bf16_pairs on lanes that hold two BF16 values.

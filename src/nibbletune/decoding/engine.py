@@ -12,9 +12,10 @@ import torch
 from nibbletune import devices
 from nibbletune.decoding.answer import Answer
 from nibbletune.decoding.forward import ForwardStepper
+from nibbletune.decoding.native import NativeStepper
 from nibbletune.decoding.stepper import Reading, Stepper
 from nibbletune.decoding.stock import StockBatches
-from nibbletune.errors import NibbletuneError
+from nibbletune.errors import NibbletuneError, log
 from nibbletune.hf import probes
 from nibbletune.hf.swaps import Fusions
 
@@ -43,7 +44,14 @@ class Engine:
         self._remembered = deque[_Row](maxlen=_MOST_REMEMBERED)
         with self._adapters(), torch.no_grad():
             fusions = Fusions(model)
-            self.stepper: Stepper | None = ForwardStepper.probed(model, fusions)
+            native = NativeStepper.probed(model, fusions, matmul)
+            self.stepper: Stepper | None = native or ForwardStepper.probed(model, fusions)
+        self.in_integers = bool(native and native.in_integers)
+        if matmul == "int8" and not self.in_integers:
+            log.warning(
+                "--matmul int8 changes nothing: it is for a dense, Llama-like model with 4-bit "
+                "weights and a plain LoRA, on a CPU."
+            )
         self._stock = StockBatches(model, fusions)
         self._longest = probes.longest_shared_row(model) or 2**63
         free = devices.memory_limit(model.device) - devices.memory_in_use(model.device)

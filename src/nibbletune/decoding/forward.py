@@ -18,7 +18,7 @@ from nibbletune.decoding.stepper import Reading
 from nibbletune.hf import probes
 from nibbletune.hf.swaps import Fusions
 
-_PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
+_PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 
 
 @dataclass(eq=False)
@@ -56,7 +56,7 @@ class ForwardStepper:
         stepper, tokens = cls(model, fusions), probes.probe_tokens(model)
         try:
             layers = cache_utils.DynamicCache(config=model.config).layers
-            if any(type(layer) not in _PLAIN_LAYERS for layer in layers):
+            if any(type(layer).__name__ not in _PLAIN_LAYERS for layer in layers):
                 return None
             with fusions.applied():
                 expected = probes.run_alone(model, tokens).logits[0, [1, -1]].cpu()

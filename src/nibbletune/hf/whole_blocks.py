@@ -8,18 +8,17 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from inspect import signature
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from nibbletune import kernels
 from nibbletune.hf import probes
 from nibbletune.hf.attention import run_packed
 from nibbletune.hf.forwards import forward_replaced
 from nibbletune.hf.recomputation import repeated_layers
+from nibbletune.hf.watch import Watch, watching
 from nibbletune.kernels import eight_bit_trial
 from nibbletune.kernels.cpu import CpuKernels
 from nibbletune.kernels.cpu_block import WholeBlock
@@ -31,27 +30,6 @@ _STEPS = [
     *("rms_norm", "project", "gate", "project", "add.Tensor"),
 ]
 _GROUP_SIZES = [3, 1, 2, 1]
-
-
-class _Watch(TorchDispatchMode):
-    """Notes the kernels that are called, and each of torch's operations outside them."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.steps, self._inside = list[tuple[str, dict[str, Any]]](), False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not (self._inside or func.is_view or "_unsafe_view" in func.__name__):
-            self.steps.append((func.__name__, {}))
-        return func(*args, **kwargs or {})
-
-    def through(self, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.steps.append((kernel.__name__, signature(kernel).bind(*args, **kwargs).arguments))
-        self._inside = True
-        try:
-            return kernel(*args, **kwargs)
-        finally:
-            self._inside = False
 
 
 @contextmanager
@@ -71,7 +49,7 @@ def _probe(model: Any, backend: CpuKernels) -> dict[nn.Module, Callable[..., Any
     found, tokens = dict[nn.Module, Callable[..., Any]](), probes.probe_tokens(model)
 
     def watched(layer: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
-        with _watching(backend) as watch:
+        with watching(backend) as watch:
             expected = forward(*args, **kwargs)
         run = len(args) == 1 and torch.is_tensor(expected) and _as_one_call(backend, watch, kwargs)
         if callable(run) and torch.equal(run(*args, **kwargs), expected):
@@ -87,16 +65,7 @@ def _probe(model: Any, backend: CpuKernels) -> dict[nn.Module, Callable[..., Any
     return found
 
 
-@contextmanager
-def _watching(backend: CpuKernels) -> Iterator[_Watch]:
-    with ExitStack() as undo, _Watch() as watch:
-        for name in {step for step in _STEPS if hasattr(backend, step)}:
-            setattr(backend, name, partial(watch.through, getattr(backend, name)))
-            undo.callback(delattr, backend, name)
-        yield watch
-
-
-def _as_one_call(backend: CpuKernels, watch: _Watch, options: dict[str, Any]) -> Any:
+def _as_one_call(backend: CpuKernels, watch: Watch, options: dict[str, Any]) -> Any:
     if [name for name, _ in watch.steps] != _STEPS or not options.get("position_embeddings"):
         return None
     norms, products, (turn, _), (attention,), (gate,) = (

@@ -113,6 +113,71 @@ class DecoderBlock(ctypes.Structure):
     )
 
 
+class Codes(ctypes.Structure):
+    _fields_ = _fields(
+        data=c_void_p,
+        rows=c_int64,
+        cols=c_int64,
+        bits=c_int32,
+        group=c_int32,
+        scales=c_void_p,
+        levels=c_void_p,
+    )
+
+
+class CodeProjection(ctypes.Structure):
+    _fields_ = _fields(weight=Codes, up=c_void_p, rank=c_int64, bias=c_void_p, out=Matrix)
+
+
+class CodeProjections(ctypes.Structure):
+    _fields_ = _fields(each=POINTER(CodeProjection), count=c_int64, downs=Codes, x=Matrix)
+
+
+class Linear(ctypes.Structure):
+    _fields_ = _fields(floats=Projections, codes=CodeProjections)
+
+
+class Norm(ctypes.Structure):
+    _fields_ = _fields(gain=c_void_p, eps=c_float)
+
+
+class Layer(ctypes.Structure):
+    _fields_ = _fields(
+        groups=Linear * 4,
+        norms=Norm * 6,
+        activation=c_int32,
+        scale=c_float,
+        softcap=c_float,
+        window=c_int64,
+        cos=c_void_p,
+        sin=c_void_p,
+    )
+
+
+class Decoder(ctypes.Structure):
+    _fields_ = _fields(
+        layers=POINTER(Layer),
+        **dict.fromkeys(("count", "heads", "key_heads", "head_width", "inner"), c_int64),
+        cache_format=c_int32,
+        last_norm=Norm,
+        head=Linear,
+    )
+
+
+class Page(ctypes.Structure):
+    _fields_ = _fields(data=c_void_p)
+
+
+class Run(ctypes.Structure):
+    _fields_ = _fields(
+        pages=POINTER(Page), count=c_int64, start=c_int64, length=c_int64, wants_output=c_int32
+    )
+
+
+class Runs(ctypes.Structure):
+    _fields_ = _fields(each=POINTER(Run), count=c_int64)
+
+
 class Spans(ctypes.Structure):
     _fields_ = _fields(bounds=POINTER(c_int64), examples=c_int64)
 
@@ -158,6 +223,9 @@ _ARGUMENTS: dict[str, list[Any]] = {  # after the thread count
     "nt_decoder_block_room": [POINTER(DecoderBlock), c_void_p],
     "nt_decoder_block": [POINTER(DecoderBlock), _MATRIX],
     "nt_decoder_block_backward": [POINTER(DecoderBlock), _MATRIX, _MATRIX, c_int32],
+    "nt_make_codes": [_MATRIX, POINTER(Codes)],
+    "nt_project_codes": [POINTER(CodeProjections)],
+    "nt_decode": [POINTER(Decoder), POINTER(Runs), _MATRIX, _MATRIX, _MATRIX],
     "nt_delta_rule": [POINTER(DeltaRule), _MATRIX],
     "nt_delta_rule_backward": [POINTER(DeltaRule), _MATRIX, POINTER(DeltaRule)],
     "nt_short_convolution": [POINTER(Spans), _MATRIX, _MATRIX, _MATRIX],

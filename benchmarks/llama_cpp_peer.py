@@ -1,0 +1,48 @@
+"""llama.cpp's side of decoding.py. It runs in an environment of its own, and prints JSON."""
+
+import ctypes
+import json
+import sys
+import time
+
+import llama_cpp
+
+
+def quantize(source: str, out: str) -> None:
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
+    if llama_cpp.llama_model_quantize(source.encode(), out.encode(), ctypes.byref(settings)):
+        sys.exit("Quantizing failed.")
+
+
+def rates(file: str, threads: int, short: int, new: int, long: int, flash: bool) -> list[float]:
+    """It only evaluates: no token is chosen, and no text is made."""
+    model = llama_cpp.Llama(
+        file,
+        n_ctx=1024,
+        n_threads=threads,
+        n_threads_batch=threads,
+        flash_attn=flash,
+        verbose=False,
+    )
+    tokens = list(range(100, 100 + long))
+    model.eval(tokens[:short])
+    model.eval(tokens[:1])
+    start = time.perf_counter()
+    for token in tokens[:new]:
+        model.eval([token])
+    writing = new / (time.perf_counter() - start)
+    model.reset()
+    start = time.perf_counter()
+    model.eval(tokens)
+    return [writing, long / (time.perf_counter() - start)]
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "quantize":
+        quantize(*sys.argv[2:])
+    else:
+        found = [rates(sys.argv[2], *map(int, sys.argv[3:]), flash) for flash in (False, True)]
+        writing, reading = map(max, *found)
+        built = llama_cpp.llama_print_system_info().decode()
+        print(json.dumps({"writing": writing, "reading": reading, "built": built}))
