@@ -227,7 +227,9 @@ def test_every_task_gives_the_same_with_imports_put_off(tmp_path, call):
 def test_every_family_gives_the_same_with_imports_put_off(data, tmp_path):
     bases = [family.save(tmp_path / f"base-{n}") for n, family in enumerate(FAMILIES.values())]
     for way, plain in (("quick", ""), ("plain", "1")):
-        commands = [each for base in bases for each in work(base, data, base / way)]
+        commands = [
+            [*each, "--dtype", "float32"] for base in bases for each in work(base, data, base / way)
+        ]
         outputs, _ = from_shell(commands, NIBBLETUNE_PLAIN_IMPORTS=plain)
         assert [said for status, _, said in outputs if status] == []
     assert all(results_in(base / "quick") == results_in(base / "plain") for base in bases)

@@ -31,6 +31,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("NIBBLETUNE_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("NIBBLETUNE_CACHE_SIZE")
     monkeypatch.setattr(cache, "_LEFT_FREE", 0)
+    monkeypatch.setattr(packed_cache, "_LARGE", 1 << 14)  # so that an embedding is
     return tmp_path / "cache"
 
 
@@ -67,7 +68,7 @@ def entry(folder):
 def store(key, *sizes):
     draft = cache.Draft(key, 0)
     for size in sizes:
-        draft.add(memoryview(bytes(size)))
+        draft.add([bytes(size)])
     draft.finish({})
 
 
@@ -183,9 +184,10 @@ def test_a_file_that_may_still_be_changing_is_not_cached(base, monkeypatch):
     assert not nt.cache().models
 
 
-def test_a_model_that_is_refused_is_not_kept(base, folder):
+@pytest.mark.parametrize("name", ["layers.1.mlp.up_proj", "embed_tokens"])
+def test_a_model_that_is_refused_is_not_kept(name, base, folder):
     weights = load_file(base / "model.safetensors")
-    weights["model.layers.1.mlp.up_proj.weight"][-1, -1] = torch.nan
+    weights[f"model.{name}.weight"][-1, -1] = torch.nan
     save_file(weights, base / "model.safetensors", {"format": "pt"})
     with pytest.raises(nt.NibbletuneError, match="NaN"):
         tiny.load(aged(base), quant="nf4")
@@ -193,10 +195,12 @@ def test_a_model_that_is_refused_is_not_kept(base, folder):
     FileLock(folder / ".nibbletune-lock").acquire(timeout=0)
 
 
-def test_a_large_tensor_is_read_whole(tmp_path):
-    base = tiny.save_model(tmp_path / "base", vocab_size=30_001)
-    expected = load_file(base / "model.safetensors")["model.embed_tokens.weight"]
-    assert torch.equal(tiny.load(base).get_input_embeddings().weight, expected)
+def test_a_model_in_memory_outlives_its_files(tmp_path):
+    base = aged(tiny.save_model(tmp_path / "base", vocab_size=6001))  # more than one piece
+    miss, hit = (tiny.load(base, quant="nf4") for _ in range(2))
+    (base / "model.safetensors").write_bytes(b"")
+    assert nt.cache(clear=True).models[0].bytes > hit.get_input_embeddings().weight.nbytes
+    assert torch.equal(tiny.logits(hit), tiny.logits(miss))
 
 
 def test_a_damaged_entry_is_packed_again(base, folder, caplog):

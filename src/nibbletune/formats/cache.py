@@ -10,7 +10,7 @@ import os
 import shutil
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ FOLDER_VARIABLE, SIZE_VARIABLE = "NIBBLETUNE_CACHE", "NIBBLETUNE_CACHE_SIZE"
 _DEFAULT_SIZE = "20GB"
 _LEFT_FREE = 2 * 10**9  # on the disk, for the result of the job itself
 _KEY_DIGITS, _SUFFIX, _PARTIAL, _LOCK = 32, ".packed", ".nibbletune-partial", ".nibbletune-lock"
-_ALIGNMENT, _NUMBER_BYTES = 64, 8
+_ALIGNMENT, _NUMBER_BYTES, _BYTES_AT_ONCE = 64, 8, 1 << 25
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def fetch(key: str) -> tuple[dict[str, Any], list[memoryview]] | None:
     try:
         mapping = _mapped(path)
         whole = memoryview(mapping)
-        if xxhash.xxh3_64_digest(whole[:-_NUMBER_BYTES]) != whole[-_NUMBER_BYTES:]:
+        if _checksum(mapping) != whole[-_NUMBER_BYTES:]:
             raise ValueError("wrong checksum")
         if (index := _index_of(mapping))["key"] != key:
             raise ValueError("another entry's file")
@@ -98,7 +98,6 @@ def fetch(key: str) -> tuple[dict[str, Any], list[memoryview]] | None:
         return None
     with suppress(OSError):
         os.utime(path)
-    _release(mapping, 0, len(mapping))  # the rest of the load then has the room that it had before
     parts = [whole[start:end] for start, end in index["parts"]]
     for part, place in zip(parts, index["parts"], strict=True):
         # A layer that is replaced must give its memory back, as one that is not mapped does.
@@ -130,12 +129,14 @@ class Draft:
             self._writer = ThreadPoolExecutor(1)
             self._open.callback(self._writer.shutdown, cancel_futures=True)
 
-    def add(self, part: memoryview) -> None:
-        """It must not change until `finish` or `discard`."""
+    def add(self, pieces: Iterable[bytes | memoryview]) -> int:
+        """One part, which must not change until `finish` or `discard`. Returns its number."""
         if self._file:
-            self._writes.append(self._writer.submit(self._write_part, self._file, part))
+            self._writes.append(self._writer.submit(self._write_part, self._file, pieces))
+        return len(self._writes) - 1
 
-    def finish(self, about: dict[str, Any]) -> None:
+    def finish(self, about: dict[str, Any], is_true: Callable[[], bool] = lambda: True) -> None:
+        """`is_true` is asked once the last part is written."""
         if not (file := self._file):
             return
         with self._giving_up():
@@ -146,8 +147,9 @@ class Draft:
             file.write(self._checksum.digest())
             size = file.tell()
             file.close()
-            _make_room(size, written=size)
-            (folder() / _PARTIAL).replace(_path_of(self._key))
+            if is_true():
+                _make_room(size, written=size)
+                (folder() / _PARTIAL).replace(_path_of(self._key))
         self.discard()
 
     def discard(self) -> None:
@@ -155,10 +157,12 @@ class Draft:
         with suppress(OSError):
             self._open.close()
 
-    def _write_part(self, file: IO[bytes], part: memoryview) -> None:
+    def _write_part(self, file: IO[bytes], pieces: Iterable[bytes | memoryview]) -> None:
         self._write(file, bytes(-file.tell() % _ALIGNMENT))
-        self._places.append((file.tell(), file.tell() + part.nbytes))
-        self._write(file, part)
+        start = file.tell()
+        for piece in pieces:
+            self._write(file, piece)
+        self._places.append((start, file.tell()))
 
     def _write(self, file: IO[bytes], data: bytes | memoryview) -> None:
         self._checksum.update(data)
@@ -199,6 +203,15 @@ def _path_of(key: str) -> Path:
 def _mapped(path: Path) -> mmap.mmap:
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+
+def _checksum(mapping: mmap.mmap) -> bytes:
+    """Leaves nothing resident, so that only what the model uses takes memory."""
+    checksum, data = xxhash.xxh3_64(), memoryview(mapping)[:-_NUMBER_BYTES]
+    for start in range(0, len(data), _BYTES_AT_ONCE):
+        checksum.update(piece := data[start : start + _BYTES_AT_ONCE])
+        _release(mapping, start, start + len(piece))
+    return checksum.digest()
 
 
 def _index_of(data: mmap.mmap) -> Any:

@@ -1,8 +1,7 @@
 """Other ways than safetensors' own to get the tensors of its files."""
 
 import json
-import mmap
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -11,7 +10,7 @@ import torch
 from nibbletune.quant.storage import Disk, tensor_in
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "U8": torch.uint8}
-_LARGE = 1 << 22  # bytes
+_BYTES_AT_ONCE = 1 << 20
 
 
 class FileInFront:
@@ -51,27 +50,20 @@ class MappedFile(FileInFront):
 
 
 class ReadFile(FileInFront):
-    """Each tensor is read once, straight into its place. A slice of safetensors' makes a copy."""
+    """Its slices are cut from `get_tensor`'s result, since safetensors' own make a second copy."""
 
     def __init__(self, opened: Any, path: str | Path) -> None:
         super().__init__(opened)
         self._path = Path(path)
-        with self._path.open("rb") as file:
-            self._header, self._start = _header_of(file)
 
-    def get_tensor(self, name: str) -> torch.Tensor:
-        entry = self._header[name]
-        (start, end), dtype = entry["data_offsets"], _DTYPES.get(entry["dtype"])
-        if dtype is None or end - start < _LARGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-            return self._opened.get_tensor(name)
-        memory = mmap.mmap(-1, end - start, flags=mmap.MAP_PRIVATE)
-        with suppress(OSError):  # filling small pages takes several times as long as the reading
-            memory.madvise(mmap.MADV_HUGEPAGE)
+    def pieces(self, name: str) -> Iterator[bytes]:
+        """A tensor's bytes, a few at a time, even after the file is closed."""
         with self._path.open("rb") as file:
-            file.seek(self._start + start)
-            if file.readinto(memory) < end - start:
-                raise OSError(f"{self._path} was cut short while it was being read.")
-        return torch.frombuffer(memory, dtype=dtype).view(entry["shape"])
+            header, first = _header_of(file)
+            start, end = header[name]["data_offsets"]
+            file.seek(first + start)
+            for done in range(start, end, _BYTES_AT_ONCE):
+                yield file.read(min(_BYTES_AT_ONCE, end - done))
 
 
 def _header_of(file: IO[bytes]) -> tuple[Any, int]:

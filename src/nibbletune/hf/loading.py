@@ -80,7 +80,8 @@ def load_base(
     try:
         with ExitStack() as loading:
             is_cached = not stored and _may_use_cache(options)
-            through = loading.enter_context(cached_packing(located)).around if is_cached else None
+            packing = loading.enter_context(cached_packing(located)) if is_cached else None
+            through = packing.around if packing else None
             files = loading.enter_context(
                 reading_tensor_by_tensor(as_floats=not stored, through=through)
             )
@@ -93,12 +94,17 @@ def load_base(
             model, report = chosen.from_pretrained(
                 source, config=config, dtype=dtype or "auto", output_loading_info=True, **options
             )
+            _require_weights(model, report, source, may_be_new=may_be_new, headless=headless)
+            for name, weight in model.named_parameters():
+                known = weight.is_meta or (packing and packing.is_known_finite(weight))
+                if weight.is_floating_point() and not known:
+                    require_finite(weight, f"{name} (as {weight.dtype})")
     except TypeError as error:
-        name = re.search(r"unexpected keyword argument '(\w+)'", str(error))
-        if not name or name[1] not in options:
+        option = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+        if not option or option[1] not in options:
             raise
         raise NibbletuneError(
-            f"Neither nibbletune nor transformers takes {name[1]}= for this model. Leave it out."
+            f"Neither nibbletune nor transformers takes {option[1]}= for this model. Leave it out."
         ) from None
     except SafetensorError as error:
         raise NibbletuneError(
@@ -110,6 +116,16 @@ def load_base(
         raise NibbletuneError(f"Cannot load {source}: {why_not_served(error)}{hint}") from error
     if pad is not None:
         model.config.get_text_config().pad_token_id = pad
+    if stored and quant == "none":
+        log.warning(f"{source} is stored as {stored.type}; using its decoded weights as floats.")
+        dequantize_model(model)
+    remember_unloaded_tensors(model, files)
+    return model, identify(located, files).with_head(head)
+
+
+def _require_weights(
+    model: Any, report: dict[str, Any], source: str, *, may_be_new: bool, headless: bool
+) -> None:
     missing = sorted(report["missing_keys"])
     misshapen = sorted(name for name, *_ in report["mismatched_keys"])
     if may_be_new:
@@ -124,14 +140,6 @@ def load_base(
         )
     if misshapen:
         raise NibbletuneError(f"{source}: config.json gives other shapes for {some_of(misshapen)}.")
-    for name, weight in model.named_parameters():
-        if weight.is_floating_point() and not weight.is_meta:
-            require_finite(weight, f"{name} (as {weight.dtype})")
-    if stored and quant == "none":
-        log.warning(f"{source} is stored as {stored.type}; using its decoded weights as floats.")
-        dequantize_model(model)
-    remember_unloaded_tensors(model, files)
-    return model, identify(located, files).with_head(head)
 
 
 def _may_use_cache(options: dict[str, Any]) -> bool:

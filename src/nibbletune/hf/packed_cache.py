@@ -1,7 +1,8 @@
 """Taking a model's packed layers from the user's cache, instead of packing them again.
 
 transformers loads the model in the same way with the cache as without. Only two steps differ: the
-stored tensors that a packed layer is made of are not read, and the layer is not computed.
+stored tensors that a packed layer is made of are not read, and the layer is not computed. Large
+float tensors are in the cache too, since a mapping of the model's own file would follow its edits.
 """
 
 import math
@@ -12,7 +13,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -25,7 +26,8 @@ from nibbletune.kernels.operands import BITS, NestedScales
 from nibbletune.quant.spec import QuantSpec
 from nibbletune.quant.tensor import PackedTensor
 
-_LAYOUT = 1  # raise it when the same weights and settings give other bytes, or another index
+_LARGE = 1 << 22  # bytes of a float tensor that are worth mapping
+_LAYOUT = 2  # raise it when the same weights and settings give other bytes, or another index
 # A run and its base differ in these, and no conversion of a stored weight reads them.
 _INERT = re.compile(
     r"_.*|.*_token_id|.*drop(out)?(_\w+)?|id2label|label2id|problem_type|dtype|use_cache"
@@ -33,18 +35,25 @@ _INERT = re.compile(
 )
 
 
+class _Read(NamedTuple):
+    key: str
+    dtype: str
+    shape: torch.Size
+    pieces: Iterator[bytes] | None  # if it is worth keeping as it is
+
+
 class Packing:
     """The layers that one load packs, and the stored tensors that each is made of."""
 
     def __init__(self, source: str) -> None:
-        self._source, self._files = source, list[str]()
+        self._files: list[str] = []
         self._stamps: list[Any] | None = None
-        self._about: dict[str, Any] = {}
         self._draft: cache.Draft | None = None
-        self._found: dict[str, PackedTensor] = {}
-        self._layouts: dict[str, list[Any]] = {}
-        self._sources: dict[str, tuple[str, list[int]]] = {}  # each one's dtype and shape
-        self._read: list[tuple[str, torch.dtype, torch.Size]] = []
+        self._parts: list[memoryview] | None = None  # on a hit
+        # By name: the layout of each layer and each float tensor, and the shape of each source.
+        self._index: dict[str, Any] = {"model": source, "layers": {}, "floats": {}, "sources": {}}
+        self._unused: list[_Read] = []
+        self._finite: set[int] = set()
 
     def begin(
         self, model: Any, layers: Mapping[str, int], spec: QuantSpec, files: Sequence[str]
@@ -55,7 +64,7 @@ class Packing:
             return
         settings = {"quant": spec.type, "block_size": spec.block_size}
         settings["double_quant"] = spec.double_quant
-        self._stamps, self._about = stamps, {"model": self._source, **settings}
+        self._stamps, self._index = stamps, self._index | settings
         key = cache.key_for(
             [
                 [_LAYOUT, version("nibbletune"), transformers.__version__],
@@ -65,48 +74,60 @@ class Packing:
             ]
         )
         if stored := cache.fetch(key):
-            about, parts = stored[0], iter(stored[1])
-            self._found = {name: _restored(each, parts) for name, each in about["layers"].items()}
-            self._sources = about["sources"]
+            self._index, self._parts = stored
         else:
             self._draft = cache.Draft(key, sum(layers.values()) * BITS[spec.type] // 8)
 
     def read(self, key: str, opened: Any) -> torch.Tensor:
-        if self._found and key in self._sources:
-            dtype, shape = self._sources[key]
+        if self._parts and key in self._index["sources"]:
+            dtype, shape = self._index["sources"][key]
             # It takes no memory. Were it used after all, loading would refuse its values.
-            nothing = torch.full((), math.nan, dtype=_dtype(dtype), device=devices.CPU)
-            return nothing.expand(shape)
+            return torch.full((), math.nan, dtype=_dtype(dtype), device=devices.CPU).expand(shape)
+        if self._parts and key in self._index["floats"]:
+            mapped = _tensor(self._parts, *self._index["floats"][key])
+            self._finite.add(mapped.data_ptr())
+            return mapped
         tensor: torch.Tensor = opened.get_tensor(key)
-        self._read.append((key, tensor.dtype, tensor.shape))
+        is_large = tensor.is_floating_point() and tensor.nbytes >= _LARGE
+        pieces = opened.pieces(key) if is_large else None
+        self._unused.append(_Read(key, devices.dtype_name(tensor.dtype), tensor.shape, pieces))
         return tensor
 
     def layer(self, name: str, size: int, pack: Callable[[], PackedTensor]) -> PackedTensor:
         """`size` is the number of its weights."""
-        if name in self._found:
-            return self._found[name]
+        if self._parts and name in self._index["layers"]:
+            return _restored(self._parts, *self._index["layers"][name])
         weight, sources = pack(), {}
-        if self._draft:
-            self._layouts[name] = _layout(weight)
-            for part in weight.parts():
-                self._draft.add(part.reshape(-1).view(torch.uint8).numpy().data)
         # Each layer is packed as soon as its tensors are read, so they are the latest ones.
-        while self._read and size > 0:
-            key, dtype, shape = self._read.pop()
-            sources[key], size = (devices.dtype_name(dtype), list(shape)), size - shape.numel()
-        if size == 0:
-            self._sources |= sources
-        self._read.clear()
+        while self._unused and size > 0:
+            key, dtype, shape, _ = self._unused.pop()
+            sources[key], size = (dtype, shape), size - shape.numel()
+        if self._draft:
+            self._index["sources"] |= sources if size == 0 else {}
+            self._add_floats(self._draft)
+            self._index["layers"][name] = _added(weight, self._draft)
         return weight
 
     def keep(self) -> None:
-        if self._draft and self._layouts and self._stamps == _stamps(self._files):
-            self._draft.finish(self._about | {"layers": self._layouts, "sources": self._sources})
+        """Once every weight of the model is known to be finite."""
+        if self._draft and self._index["layers"]:
+            self._add_floats(self._draft)
+            self._draft.finish(self._index, is_true=lambda: self._stamps == _stamps(self._files))
+
+    def is_known_finite(self, weight: torch.Tensor) -> bool:
+        """Checking it again would bring every row of an embedding into memory."""
+        return weight.data_ptr() in self._finite
 
     def close(self) -> None:
-        self._found = {}  # or a layer that is replaced might stay in memory
+        self._parts = None  # or a tensor that is replaced would stay in memory
         if self._draft:
             self._draft.discard()
+
+    def _add_floats(self, draft: cache.Draft) -> None:
+        for key, dtype, shape, pieces in self._unused:
+            if pieces:
+                self._index["floats"][key] = draft.add(pieces), dtype, shape
+        self._unused.clear()
 
     def around(self, opened: Any) -> "_File":
         return _File(opened, self)
@@ -156,22 +177,27 @@ def _without_inert(settings: Any) -> Any:
     return {str(k): _without_inert(v) for k, v in settings.items() if not _INERT.fullmatch(str(k))}
 
 
-def _layout(weight: PackedTensor) -> list[Any]:
-    parts = [(devices.dtype_name(part.dtype), part.shape) for part in weight.parts()]
+def _added(weight: PackedTensor, draft: cache.Draft) -> list[Any]:
+    """Returns what `_restored` takes."""
+    parts = []
+    for part in weight.parts():
+        number = draft.add([part.reshape(-1).view(torch.uint8).numpy().data])
+        parts.append((number, devices.dtype_name(part.dtype), part.shape))
     return [weight.type, weight.shape, devices.dtype_name(weight.dtype), weight.block_size, parts]
 
 
-def _restored(layout: list[Any], data: Iterator[memoryview]) -> PackedTensor:
-    kind, shape, dtype, block_size, parts = layout
-    codes, scales, *nested = (_tensor(next(data), _dtype(held), size) for held, size in parts)
+def _restored(
+    data: list[memoryview], kind: str, shape: list[int], dtype: str, block: int, parts: list[Any]
+) -> PackedTensor:
+    codes, scales, *nested = (_tensor(data, *part) for part in parts)
     scaled = NestedScales(*nested) if nested else None
-    return PackedTensor(kind, torch.Size(shape), _dtype(dtype), block_size, codes, scales, scaled)
+    return PackedTensor(kind, torch.Size(shape), _dtype(dtype), block, codes, scales, scaled)
 
 
-def _tensor(data: memoryview, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
-    return (torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)).view(
-        shape
-    )
+def _tensor(data: list[memoryview], number: int, dtype: str, shape: list[int]) -> torch.Tensor:
+    if not data[number]:
+        return torch.empty(shape, dtype=_dtype(dtype))
+    return torch.frombuffer(data[number], dtype=_dtype(dtype)).view(shape)
 
 
 def _dtype(name: str) -> torch.dtype:
