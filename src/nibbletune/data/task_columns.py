@@ -36,7 +36,7 @@ _MATCHES = (
     ("query", "answer"),
     ("question", "answer"),
 )
-NEGATIVE = "negative"
+_NEGATIVE = "negative"
 
 _PROMPTS = (
     ("prompt",),
@@ -95,7 +95,7 @@ def embed(given: Columns) -> Columns:
         names = [first] if first else [*TEXTS, *_ANCHORS, "document", "passage"]
         return given.with_fields([(name,) for name in names], (), hint)
     pairs = [(key_of(first or anchor), key_of(second or other)) for anchor, other in _MATCHES]
-    shapes = (shape for pair in pairs for shape in ((*pair, NEGATIVE), pair))
+    shapes = (shape for pair in pairs for shape in ((*pair, _NEGATIVE), pair))
     return replace(given, fields=tuple(dict.fromkeys(shapes)), hint=hint)
 
 

@@ -14,7 +14,6 @@ from nibbletune.adapters.config import (
 from nibbletune.hf.loading import Quant
 from nibbletune.hf.quant_config import QuantConfig
 from nibbletune.hf.towers import tower_names
-from nibbletune.jobs.train.conflicts import ADAPTER_SETTINGS as ADAPTER_SETTINGS
 from nibbletune.jobs.train.conflicts import check_adapter_settings, check_quant_settings
 from nibbletune.kernels.operands import BITS
 from nibbletune.models.sources import Source

@@ -13,7 +13,7 @@ from nibbletune.formats.checkpoints import OPTIMIZER_FILE, remove_attempts
 from nibbletune.formats.output import output_folder
 from nibbletune.formats.run import Progress
 from nibbletune.jobs.report.pages import describe
-from nibbletune.jobs.train.choices import ADAPTER_SETTINGS
+from nibbletune.jobs.train.conflicts import ADAPTER_SETTINGS
 from nibbletune.jobs.train.inputs import Inputs, reader_for_training
 from nibbletune.jobs.train.model import load_for_training, plan_model
 from nibbletune.models.plan import ModelPlan

@@ -1,5 +1,6 @@
 """A run's model: every check that needs no weights, and then loading and adapting it."""
 
+import mmap
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -68,7 +69,15 @@ def load_for_training(
     # Machines round differently, and an adapter's own base depends on that.
     everything = model._active.own_base and not checkpoint
     place.processes.copy_from_main(p for p in model.parameters() if p.requires_grad or everything)
+    _make_resident(model)
     return model
+
+
+def _make_resident(model: Any) -> None:
+    """Weights from the cache take memory only once they are read, and the plan must count them."""
+    for weight in model.parameters():
+        if weight.device == devices.CPU and weight.is_contiguous():
+            weight.detach().view(-1)[:: mmap.PAGESIZE // weight.element_size()].clone()
 
 
 def _adapt(
