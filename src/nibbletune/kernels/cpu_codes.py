@@ -2,7 +2,8 @@
 
 A 4-bit code becomes a byte by a table, so the stored codes are read as they are. The input, an
 output head and an update's `down` are rounded to bytes, with a scale for every 32 values. On an x86
-CPU without VNNI, the weights' bytes have 7 bits. The weights' scales and an update's `up` are bfloat16.
+CPU without VNNI, the weights' bytes have 7 bits. The weights' scales and an update's `up` are
+bfloat16.
 """
 
 from collections.abc import Sequence

@@ -18,6 +18,7 @@ from nibbletune.adapters.adapter import Adapter
 from nibbletune.errors import NibbletuneError, log, some_of
 from nibbletune.formats.run import BaseRecord, QuantRecord, RunRecord
 from nibbletune.models import provenance
+from nibbletune.quant import storage
 
 _VALUES_AT_ONCE = 1 << 22
 _FLOAT16 = "h"  # marks the checksum of a tensor that float16 may have rounded
@@ -126,6 +127,7 @@ def _checksums(model: nn.Module, names: Collection[str]) -> dict[str, str]:
             )
             for part in values.detach().reshape(-1).split(_VALUES_AT_ONCE):
                 digest.update(part.bfloat16().cpu().view(torch.uint8).numpy().data)
+                storage.release_pages()
             known[id(tensor)] = _FLOAT16 * (tensor.dtype == torch.float16) + digest.hexdigest()
         found[name] = known[id(tensor)]
     return found

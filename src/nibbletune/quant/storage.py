@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import IO
+from weakref import WeakSet
 
 import torch
 
@@ -26,6 +27,7 @@ class Disk:
         self._scratch, self._window_start, self._end, self._used = scratch, 0, 0, 0
         self._window = torch.empty(0, dtype=torch.uint8)
         self._mappings: list[tuple[mmap.mmap, range]] = []
+        _disks.add(self)
 
     def map(self, file: IO[bytes], start: int = 0, size: int = 0) -> torch.Tensor:
         """A file's bytes, by default all of them."""
@@ -58,6 +60,15 @@ class Disk:
         """They stay in the system's cache while it has room, and come back when they are read."""
         for mapping, _ in list(self._mappings) if hasattr(mmap, "MADV_DONTNEED") else ():
             mapping.madvise(mmap.MADV_DONTNEED)
+
+
+_disks = WeakSet[Disk]()
+
+
+def release_pages() -> None:
+    """Of every weight that is kept in a file. For code that reads each of them once."""
+    for disk in _disks:
+        disk.release_pages()
 
 
 def tensor_in(data: torch.Tensor, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:

@@ -57,6 +57,7 @@ def choose(
         # With a pool of its own, since training cuts its memory into other sizes.
         objective.accumulate_gradients(replace(runner, pool=Pool()), rows, ONE_PROCESS, 1)
     runner.model.zero_grad(set_to_none=False)
+    devices.release_freed_memory()
     errors = {name: tried.errors_of(weight) for name, weight in weights.items()}
     forward, backward = place.processes.from_main(
         [
