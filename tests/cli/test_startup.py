@@ -9,6 +9,7 @@ from itertools import product
 
 import pytest
 import tiny
+import transformers
 from families import FAMILIES
 from task_cases import CASES
 
@@ -180,6 +181,15 @@ def results_in(out):
 
 
 def test_commands_import_only_what_they_use_and_give_the_same(llama, data, tmp_path, call):
+    outputs, modules = from_shell(work(llama, data, tmp_path / "quick"))
+    assert [status for status, *_ in outputs] == [0] * 3
+    assert not modules & SELDOM_USED
+    assert [call(*each)[0] for each in work(llama, data, tmp_path / "plain")] == [0] * 3
+    assert results_in(tmp_path / "quick") == results_in(tmp_path / "plain")
+
+
+@pytest.mark.exhaustive
+def test_what_was_put_off_works_when_it_is_used(llama):
     after = """
 import torch
 from transformers import masking_utils
@@ -193,11 +203,8 @@ assert torch.compile(lambda x: (traced(), x + 1)[1], backend="eager")(torch.ones
 assert calls == [False] and marked._dynamo_marked_constant
 assert torch._dynamo is sys.modules["torch._dynamo"]
 """
-    outputs, modules = from_shell(work(llama, data, tmp_path / "quick"), after)
-    assert [status for status, *_ in outputs] == [0] * 3
-    assert not modules & SELDOM_USED
-    assert [call(*each)[0] for each in work(llama, data, tmp_path / "plain")] == [0] * 3
-    assert results_in(tmp_path / "quick") == results_in(tmp_path / "plain")
+    after += f"assert len(sys.modules['transformers'].__all__) == {len(transformers.__all__)}"
+    from_shell([["inspect", llama]], after)
 
 
 def test_every_name_that_is_put_off_exists():

@@ -7,7 +7,9 @@ import pytest
 import tiny
 from huggingface_hub import HfApi, constants
 
+from nibbletune.data.columns import Columns, NoSuchColumns
 from nibbletune.hf import downloads
+from nibbletune.jobs.early.headers import Headers
 from nibbletune.models.sources import resolve
 
 NAME, COMMIT = "us/model", "1" * 40
@@ -50,6 +52,15 @@ def test_the_hub_is_used_for_a_file_that_is_not_downloaded(hub):
     assert downloads.if_downloaded(NAME, None, "modules.json") == {}
     assert downloads.if_downloaded(NAME, None, "config.json") == OFFLINE
     assert downloads.if_downloaded(NAME, None, "adapter_config.json") == OFFLINE
+
+
+def test_a_header_is_checked_early_for_a_model_on_the_hub(hub, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"promt": "a", "completion": "b"}])
+    with pytest.raises(NoSuchColumns, match="'prompt' is missing"):
+        Headers(NAME, Columns(), None).check([data], None)
+    hub.files.append("adapter_config.json")  # which cannot be fetched, so the task is not known
+    downloads.ask_again()
+    Headers(NAME, Columns(), None).check([data], None)
 
 
 @pytest.mark.parametrize("commit", ["2" * 40, None], ids=["a newer commit", "no answer"])

@@ -73,7 +73,7 @@ def defer_imports() -> None:
         if level or name in sys.modules:
             module = usual(name, globals, locals, fromlist, level)
             if importer == "transformers" and name == "utils.import_utils":
-                _list_models_once(module)
+                _list_models_quickly(module)
             return module
         known = fromlist and DEFERRED_NAMES.get(name, set()).issuperset(fromlist)
         if fromlist and known and importer.startswith("transformers."):
@@ -110,8 +110,10 @@ def _as_tuples(value: object) -> object:
     return tuple(map(_as_tuples, value)) if isinstance(value, tuple | list) else value
 
 
-def _list_models_once(import_utils: Any) -> None:
-    """transformers reads all its models' files twice, since it remembers too few of them."""
+def _list_models_quickly(import_utils: Any) -> None:
+    """transformers searches each line of all its models' files for `__all__`, and does it twice."""
+    if search := getattr(import_utils, "fetch__all__", None):
+        import_utils.fetch__all__ = lambda text: search(text[text.rfind("\n__all__") + 1 :])
     listing = getattr(import_utils, "create_import_structure_from_path", None)
     if uncached := getattr(listing, "__wrapped__", None):
         import_utils.create_import_structure_from_path = cache(uncached)

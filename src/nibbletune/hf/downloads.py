@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from huggingface_hub import HfApi, try_to_load_from_cache
+from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
 
 _SECONDS_TO_ANSWER = 10
 
@@ -36,6 +36,13 @@ def if_downloaded(source: str, revision: str | None, files: str) -> dict[str, bo
     current = any(isinstance(path, str) and listing.commit in Path(path).parts for path in anchors)
     whole = current and all(isinstance(path, str) for path in paths)
     return {"local_files_only": True} if whole else {}
+
+
+def file_of(source: str, name: str) -> Path | None:
+    """Downloaded if need be. None if the model has no such file; an error if that is not known."""
+    if (listing := _listing(source, None)) and name not in listing.files:
+        return None
+    return Path(hf_hub_download(source, name, revision=listing and listing.commit))
 
 
 def _listing(source: str, revision: str | None) -> _Listing | None:

@@ -146,15 +146,11 @@ class Headers:
             raise _Unsure from None
 
     def _file(self, name: str) -> Path | None:
-        """One of the model's. The Hub is asked only for what is not in its cache."""
         if Path(self.model).is_dir():
             return path if (path := Path(self.model, name)).is_file() else None
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+        from nibbletune.hf.downloads import file_of  # slow to import
 
         try:
-            found = try_to_load_from_cache(self.model, name) or hf_hub_download(self.model, name)
-        except errors.RemoteEntryNotFoundError:
-            return None
+            return file_of(self.model, name)
         except Exception:  # the job will explain it
             raise _Unsure from None
-        return Path(found) if isinstance(found, str) else None
