@@ -11,6 +11,7 @@ from modelfiles import prompt_from
 from real_templates import FAMILIES, tokenizer_of
 
 import nibbletune as nt
+from nibbletune.data.answers import Answers
 from nibbletune.data.chat import ChatFormat, stop_token_ids
 from nibbletune.data.encoding import encode_prompt
 from nibbletune.data.templates import template_for
@@ -222,3 +223,11 @@ def stock_prompt(tokenizer, history, tools):
         text = tokenizer.apply_chat_template(history, tools or None, **options)
         return text if "Q1" in text and ("Oban" in text) == ("Oban" in str(history)) else None
     return None
+
+
+@pytest.mark.parametrize(
+    ("family", "lead"),
+    [("glm4_7", "</think>"), ("nemotron_3_nano", "\n</think>\n"), ("llama3_2", "")],
+)
+def test_what_is_taught_before_every_answer_is_known_to_be_no_part_of_it(family, lead):
+    assert Answers(ChatFormat(tokenizer_of(family), None)).lead([user("Hi")], []) == lead

@@ -23,7 +23,7 @@ from nibbletune.errors import NibbletuneError
 
 THOUGHT_TAG = re.compile(r"</?[\w:]*(?:think|thought|reasoning)\w*>|\[/?THINK\]", re.IGNORECASE)
 
-_THOUGHT = "\U0010fffc"
+_THOUGHT, _CONTENT = "\U0010fffc", "\U0010fffb"
 _PART_OF_A_TAG = re.compile(r"(<[^<>]*|\[[^][]*)\Z")
 _PLACEHOLDER = re.compile(r"zq(\d+)qz")
 
@@ -86,8 +86,9 @@ class Answers:
 
     def _before_answer(self, answer: Message, history: list[Message], tools: Sequence[Tool]) -> str:
         prompt = self._chat.prompt(history, tools)
+        answer = answer | {"content": _CONTENT}  # it is found by how it differs from a blank one
         text = self._last_answer(self._shown([*history, answer], tools), prompt).text
-        return text[len(prompt) : max(text.rfind(MARKER), 0)]
+        return text[len(prompt) : max(text.rfind(_CONTENT), 0)]
 
     def _by_rendering(self, messages: list[Message], tools: Sequence[Tool]) -> list[Rendered]:
         """From the last answer backwards. An earlier one joins an example if it stands right."""
