@@ -88,9 +88,10 @@ def test_a_seeded_answer_does_not_depend_on_the_batch(engine_for, model):
     assert together[1] == together[4] and together != written(engine, answers(3))
 
 
-def test_the_base_and_the_fine_tune_answer_in_turn(engine_for):
+@pytest.mark.parametrize("whole", [[], ["lm_head", "embed_tokens"]], ids=["lora", "whole"])
+def test_the_base_and_the_fine_tune_answer_in_turn(engine_for, whole):
     stock = tiny.build_model(tie_word_embeddings=False)
-    model = tiny.adapt(tiny.build_model(tie_word_embeddings=False), modules_to_save=["lm_head"])
+    model = tiny.adapt(tiny.build_model(tie_word_embeddings=False), modules_to_save=whole)
     tiny.perturb(model).requires_grad_(False)
     engines = [engine_for(model), engine_for(model, base=True)]
     answers = [Answer(PROMPTS[2], 8, []) for _ in engines]
@@ -112,10 +113,14 @@ def test_a_failure_or_a_cancellation_harms_no_other_answer(engine_for, model):
     ends = []
     good = [Answer(prompt, 6, [], on_end=ends.append) for prompt in PROMPTS[:3]]
     leaving = Answer([5, 6], 99, [], on_token=lambda _: leaving.cancel(), on_end=ends.append)
-    bad = [Answer([5, 10**6], 6, []), Answer([5], 6, [], on_token=fail), Answer([], 6, [])]
-    list(engine_for(model).run([good[0], *bad, leaving, *good[1:]]))
+    bad = [Answer([5, 199], 6, []), Answer([5], 6, [], on_token=fail), Answer([], 6, [])]
+    bad.append(Answer([10**6], 6, []))
+    engine, table = engine_for(model), model.get_input_embeddings()
+    with table.register_forward_pre_hook(lambda _, inputs: fail(0) if 199 in inputs[0] else None):
+        list(engine.run([good[0], *bad, leaving, *good[1:]]))
+    assert "no embedding" in str(bad[3].error)
     assert [answer.tokens for answer in good] == [greedy(model, p, 6) for p in PROMPTS[:3]]
-    assert [answer.end for answer in (*bad, leaving)] == [*["error"] * 3, "cancelled"]
+    assert [answer.end for answer in (*bad, leaving)] == [*["error"] * 4, "cancelled"]
     assert len(leaving.tokens) == 1 and len(ends) == 4 and str(bad[1].error) == "gone"
 
 
@@ -149,7 +154,17 @@ class TestSteps:
         note = lambda _: held.append([len(row.tokens) for row in engine._rows])  # noqa: E731
         found = written(engine, [Answer(prompt, 25, [], on_token=note) for prompt in PROMPTS])
         assert found == [greedy(model, prompt, 25) for prompt in PROMPTS]
-        assert max(map(len, held)) > 1 and all(sum(n) <= 64 or len(n) == 1 for n in held)
+        assert max(map(len, held)) > 1 and all(
+            engine.stepper.held(n) <= 64 or len(n) == 1 for n in held
+        )
+
+    def test_a_cache_that_cannot_be_copied_fails_only_its_own_answer(self, engine_for, model):
+        engine = engine_for(model)
+        new_cache = engine.stepper.new_cache
+        engine.stepper.new_cache = lambda donor, length: 1 / 0 if length else new_cache()
+        answers = [Answer(prompt, 4, []) for prompt in PROMPTS[1:4]]
+        list(engine.run(answers))
+        assert [answer.end for answer in answers] == ["length", "length", "error"]
 
     def test_positions_that_change_with_the_length_are_left_to_transformers(self, engine_for):
         factors = {"short_factor": [1.0] * 6, "long_factor": [4.0] * 6, "factor": 8.0}

@@ -9,9 +9,11 @@ import tiny
 import torch
 import transformers
 from hypothesis import given, strategies
-from tokenizers import Tokenizer, decoders, models
+from real_templates import tokenizer_of
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import nibbletune as nt
+from nibbletune.decoding.engine import Engine
 from nibbletune.decoding.sampling import Sampler, Sampling
 from nibbletune.decoding.text import Text
 
@@ -128,6 +130,29 @@ def test_a_space_that_belongs_to_a_word_is_kept(words, stop):
     check_pieces(
         PIECES, [token for word in words for token in word], [s for s in stop if "é" not in s]
     )
+
+
+def test_spaces_that_a_tokenizer_tidies_away_are_not_shown_early():
+    words = ["[UNK]", "it", "'", "s", "a", "."]
+    core = Tokenizer(models.WordPiece({word: index for index, word in enumerate(words)}))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, clean_up_tokenization_spaces=True
+    )
+    text = Text(tokenizer)
+    shown = "".join(map(text.push, [1, 2, 3, 4, 5, 4, 4, 4]))
+    assert shown.startswith("it's a.") and shown + text.finish() == "it's a. a a a"
+
+
+def test_a_schema_follows_the_end_of_a_thought_that_the_prompt_opens(tmp_path, monkeypatch):
+    base, asked, add = tiny.save_model(tmp_path / "base"), [], Engine.add
+    tiny.build_tokenizer(tokenizer_of("glm4_7").chat_template).save_pretrained(base)
+    monkeypatch.setattr(Engine, "add", lambda self, a: asked.append(a.prompt) or add(self, a))
+    wrapped = {"name": "answer", "schema": {"const": 7}}
+    assert nt.generate(base, "Hi", json_schema=wrapped).text == "7"
+    data = tiny.write_jsonl(tmp_path / "in.jsonl", [{"prompt": "Hi"}])
+    nt.predict(base, data, tmp_path / "out.jsonl", json_schema=wrapped)
+    assert asked[0] == asked[1] and BYTES.decode(asked[0]).endswith("<think></think>")
 
 
 @pytest.mark.parametrize(("written", "expected"), [("<t>yes", "yes"), ("<tea", "<tea"), ("<", "<")])

@@ -63,7 +63,7 @@ TopK = Annotated[
 ]
 MinP = Annotated[float | None, _Share(help="Skip tokens under this share of the best one's odds.")]
 RepetitionPenalty = Annotated[
-    float | None, Option(min=0, help="Above 1, a token that was used is less likely.")
+    float | None, Option(min=0.01, max=100, help="Above 1, a token that was used is less likely.")
 ]
 Stop = Annotated[list[str] | None, Option(help="End the answer before this text. Repeatable.")]
 JsonSchema = Annotated[

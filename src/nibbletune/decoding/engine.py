@@ -46,6 +46,10 @@ class Engine:
             fusions = Fusions(model)
             native = NativeStepper.probed(model, fusions, matmul)
             self.stepper: Stepper | None = native or ForwardStepper.probed(model, fusions)
+        # Switching the adapter off and on takes as long as a small model's token.
+        self._in_a_pass = (
+            nullcontext if native and not native.follows_the_adapter else self._adapters
+        )
         self.in_integers = bool(native and native.in_integers)
         if matmul == "int8" and not self.in_integers:
             log.warning(
@@ -54,6 +58,9 @@ class Engine:
             )
         self._stock = StockBatches(model, fusions)
         self._longest = probes.longest_shared_row(model) or 2**63
+        self._words = model.config.get_text_config(
+            encoder=model.config.is_encoder_decoder or None
+        ).vocab_size
         free = devices.memory_limit(model.device) - devices.memory_in_use(model.device)
         each = self.stepper.bytes_per_token if self.stepper else 1
         self._most_tokens = int(free * _SHARE_OF_FREE_MEMORY / each)
@@ -77,6 +84,9 @@ class Engine:
         answer.begin(self._model)
         if not answer.prompt:
             answer.finish("error", NibbletuneError("The prompt is empty."))
+        elif not 0 <= min(answer.prompt) <= max(answer.prompt) < self._words:
+            fault = "The prompt holds a token that the model has no embedding for."
+            answer.finish("error", NibbletuneError(fault))
         elif answer.limit < 1:
             answer.finish("length")
         else:
@@ -103,15 +113,14 @@ class Engine:
     def step(self) -> None:
         self._waiting = deque(answer for answer in self._waiting if answer.goes_on())
         self._let_go()
-        with self._adapters(), torch.no_grad():
-            if not self.stepper:
-                if self._waiting:
-                    self._write_whole(None)
-                return
-            self._make_room()
-            self._admit(self.stepper)
-            if self._rows:
-                self._advance(self.stepper, self._rows)
+        with torch.no_grad():
+            if self.stepper:
+                self._make_room(self.stepper)
+                self._admit(self.stepper)
+                if self._rows:
+                    self._advance(self.stepper, self._rows)
+            elif self._waiting:
+                self._write_whole(None)
         self._let_go()
 
     def _added(self, answers: Iterable[Answer]) -> Iterator[Answer]:
@@ -126,19 +135,16 @@ class Engine:
             self._remembered.extend(r for r in self._rows if r.answer.end not in (None, "error"))
             self._rows = going
 
-    def _make_room(self) -> None:
+    def _make_room(self, stepper: Stepper) -> None:
         """A sequence that is put back loses its cache, and none of its tokens."""
         for row in [row for row in self._rows if len(row.tokens) > self._longest]:
             self._rows.remove(row)
             self._waiting.appendleft(row.answer)
-        while self._remembered and self._held(*self._rows, *self._remembered) > self._most_tokens:
-            self._remembered.popleft()
-        while len(self._rows) > 1 and self._held(*self._rows) > self._most_tokens:
+        while len(self._rows) > 1 and stepper.held(_lengths(self._rows)) > self._most_tokens:
             self._waiting.appendleft(self._rows.pop().answer)
-
-    @staticmethod
-    def _held(*rows: _Row) -> int:
-        return sum(len(row.tokens) for row in rows)
+        spare = self._most_tokens - stepper.held(_lengths(self._rows))
+        while self._remembered and sum(_lengths(self._remembered)) > spare:
+            self._remembered.popleft()
 
     def _admit(self, stepper: Stepper) -> None:
         while self._waiting and len(self._rows) < _MOST_ROWS:
@@ -148,7 +154,9 @@ class Engine:
                 self._write_whole([answer])
                 continue
             unread = sum(len(row.tokens) - row.read for row in self._rows)
-            needed = self._held(*self._rows) + len(tokens) + min(answer.limit, _ROOM_TO_GROW)
+            needed = stepper.held(
+                [*_lengths(self._rows), len(tokens) + min(answer.limit, _ROOM_TO_GROW)]
+            )
             if self._rows and (unread >= stepper.tokens_per_pass or needed > self._most_tokens):
                 return
             others = (*self._rows, *self._remembered)
@@ -157,7 +165,11 @@ class Engine:
             read = min(shared[donor], donor.read) if donor else 0
             if any(shared[row] >= read + _WORTH_WAITING_FOR for row in self._rows):
                 return
-            cache = stepper.new_cache(donor and donor.cache, read)
+            try:
+                cache = stepper.new_cache(donor and donor.cache, read)
+            except Exception as error:  # the copy found no memory
+                self._waiting.popleft().finish("error", error)
+                continue
             if donor and donor in self._remembered and read == donor.read:
                 self._remembered.remove(donor)  # the new one has all of it
             self._rows.append(_Row(self._waiting.popleft(), cache, tokens, read))
@@ -169,7 +181,8 @@ class Engine:
             readings[row] = Reading(row.cache, tokens, row.read + len(tokens) == len(row.tokens))
             spare -= len(tokens) - 1
         try:
-            logits = iter(stepper.read(list(readings.values())))
+            with self._in_a_pass():
+                logits = iter(stepper.read(list(readings.values())))
         except Exception as error:
             self._find_the_fault(stepper, rows, error)
             return
@@ -193,10 +206,12 @@ class Engine:
             row.cache, row.read = stepper.new_cache(), 0
 
     def _write_whole(self, group: list[Answer] | None) -> None:
-        group = group or self._stock.group(list(self._waiting), _MOST_ROWS)
+        with self._adapters():
+            group = group or self._stock.group(list(self._waiting), _MOST_ROWS)
         self._waiting = deque(answer for answer in self._waiting if answer not in group)
         try:
-            self._stock.write(group)
+            with self._adapters():
+                self._stock.write(group)
         except Exception as error:
             going = [answer for answer in group if answer.goes_on()]
             for answer in going:
@@ -204,6 +219,10 @@ class Engine:
                     self._write_whole([answer])
                 else:
                     answer.finish("error", error)
+
+
+def _lengths(rows: Iterable[_Row]) -> list[int]:
+    return [len(row.tokens) for row in rows]
 
 
 def _shared(first: list[int], second: list[int]) -> int:

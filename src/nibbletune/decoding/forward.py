@@ -73,6 +73,9 @@ class ForwardStepper:
         )
         return stepper if is_right and stepper.bytes_per_token else None
 
+    def held(self, lengths: Sequence[int]) -> int:
+        return len(lengths) * max(lengths, default=0)
+
     def new_cache(self, donor: Any = None, length: int = 0) -> _Cache:
         parts = self._parts_of(donor) if length else []
         return _Cache([part[..., :length, :].clone() for part in parts], length)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from nibbletune import kernels
+from nibbletune.adapters.layer import AdaptedLayer
 from nibbletune.decoding.stepper import Reading
 from nibbletune.errors import log
 from nibbletune.hf import dense_decoder, probes
@@ -29,6 +30,13 @@ class NativeStepper:
         self._head = None if has_head else model.get_output_embeddings()
         self._decoder, self._transform = decoder, transform
         self.bytes_per_token, self.in_integers = decoder.bytes_per_token, decoder.in_integers
+        # The native call keeps the tensors that it was made with. Python's modules do not.
+        adapters = getattr(model, "_adapters", {}).values()
+        self.follows_the_adapter = (
+            not has_head
+            or isinstance(self._embedding, AdaptedLayer)
+            or any(adapter.set_aside for adapter in adapters)
+        )
 
     @classmethod
     def probed(cls, model: Any, fusions: Fusions, matmul: str) -> "NativeStepper | None":
@@ -60,6 +68,9 @@ class NativeStepper:
         if logits.shape != expected.shape or not probes.close(logits, expected, model.dtype):
             return None
         return in_float if matmul == "float" else stepper(_NARROWEST[matmul])
+
+    def held(self, lengths: Sequence[int]) -> int:
+        return sum(lengths)
 
     def new_cache(self, donor: Any = None, length: int = 0) -> Pages:
         return Pages(donor, length)

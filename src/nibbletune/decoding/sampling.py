@@ -3,7 +3,7 @@
 import math
 import random
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +19,7 @@ _RANGES = {
     "top_p": (lambda value: 0 <= value <= 1, "from 0 to 1"),
     "top_k": (lambda value: value >= 0 and value == int(value), "a whole number, at least 0"),
     "min_p": (lambda value: 0 <= value <= 1, "from 0 to 1"),
-    "repetition_penalty": (lambda value: value > 0, "above 0"),
+    "repetition_penalty": (lambda value: 0.01 <= value <= 100, "from 0.01 to 100"),
     "presence_penalty": (lambda value: abs(value) <= 2, "from -2 to 2"),
     "frequency_penalty": (lambda value: abs(value) <= 2, "from -2 to 2"),
 }
@@ -61,12 +61,12 @@ class Sampling:
 class Sampler:
     """For one answer. It has its own random numbers, so other answers cannot change it."""
 
-    def __init__(self, sampling: Sampling, prompt: Iterable[int]) -> None:
+    def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
         self._sampling, self._prompt, self._written = sampling, set(prompt), Counter[int]()
         seed = sampling.seed
         if seed is None and not sampling.is_greedy:
             seed = int(torch.randint(2**62, ()))
-        self._random = random.Random((seed or 0) % 2**64)
+        self._random = random.Random(f"{seed} {prompt}")  # or a file's rows would draw alike
 
     def choose(self, logits: np.ndarray) -> int:
         logits = self._penalised(logits)

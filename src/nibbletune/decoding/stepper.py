@@ -16,6 +16,9 @@ class Stepper(Protocol):
     bytes_per_token: int  # of a cache
     tokens_per_pass: int
 
+    def held(self, lengths: Sequence[int]) -> int:
+        """How many tokens' room the caches of a batch take."""
+
     def new_cache(self, donor: Any = None, length: int = 0) -> Any:
         """One that starts with the donor's first tokens."""
 

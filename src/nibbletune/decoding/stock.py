@@ -93,7 +93,7 @@ class StockBatches:
             )
             if probes.close(padded, alone, self._model.dtype):
                 return True
-        except (ValueError, RuntimeError, AssertionError):  # it takes one row at a time
+        except Exception:  # it takes one row at a time
             pass
         name = type(self._model).__name__
         log.warning(f"{name} answers only prompts of one length together, which is slower.")

@@ -39,20 +39,30 @@ class Style:
         stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
         if not all(stops):
             raise NibbletuneError("A stop string cannot be empty.")
-        schema = (
-            _read(Path(json_schema)) if isinstance(json_schema, str | PathLike) else json_schema
-        )
+        is_file = isinstance(json_schema, str | PathLike)
+        schema = _unwrapped(_read(json_schema) if is_file else json_schema)
         if json_schema is not None:
             grammar_of(schema)
         return cls(max_new_tokens, Sampling(**sampling), stops, schema, parse_matmul(matmul))
 
+    def prompt_and_lead(
+        self, prompt: list[int], lead: str, tokenizer: Any
+    ) -> tuple[list[int], str]:
+        """A schema leaves no room for the lead that the model was taught, so that is given."""
+        if self.schema is None or not lead.strip():
+            return prompt, lead
+        return prompt + tokenizer(lead, add_special_tokens=False).input_ids, ""
 
-def _read(file: Path) -> Any:
+
+def _read(file: Any) -> Any:
     try:
-        schema = json.loads(file.read_bytes())
+        return json.loads(Path(file).read_bytes())
     except ValueError as error:
         raise NibbletuneError(f"{file} is not JSON: {error}") from None
-    # As OpenAI's `response_format` wraps it. Taken for a schema, the wrapper would allow anything.
+
+
+def _unwrapped(schema: Any) -> Any:
+    """OpenAI's `response_format` wraps it. Taken for a schema, the wrapper would allow anything."""
     for wrapper in ("response_format", "json_schema", "schema"):
         if isinstance(schema, dict) and isinstance(schema.get(wrapper), dict):
             schema = schema[wrapper]

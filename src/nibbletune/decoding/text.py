@@ -6,6 +6,7 @@ from typing import Any
 from nibbletune.data.questions import after_lead
 
 _HALF_A_CHARACTER = "\ufffd"
+_TIDIED = len(" n't")  # the longest text from which a tokenizer may take a space
 
 
 class Text:
@@ -25,6 +26,9 @@ class Text:
         self._context = self._decoded = 0
         self._may_be_lead, self._held, self._shown = bool(self._lead), "", 0
         self.stopped = False
+        self._tidies = tokenizer.clean_up_tokenization_spaces and " ." not in self._decode(
+            tokenizer("a .", add_special_tokens=False).input_ids
+        )
 
     @property
     def whole(self) -> str:
@@ -62,6 +66,9 @@ class Text:
 
     def _next_piece(self) -> str:
         tokens = self._tokens
+        if self._tidies and not self._lead:  # a later token can change the last few characters
+            certain = self._decode(tokens)[:-_TIDIED].rstrip(_HALF_A_CHARACTER)
+            return certain[self._shown + len(self._held) :]
         if self._may_be_lead:
             if self._lead[:-1].startswith(self._tokenizer.decode(tokens)):
                 return ""

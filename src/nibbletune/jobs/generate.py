@@ -100,11 +100,12 @@ class Dialogue:
             return text.stopped
 
         (turns, tokens), style = self._fitting(prompt), self.style
-        limit = room_after(self._config, len(tokens), style.max_new_tokens)
         if note := self._spelt.note_about_text(prompt):
             log.warning(f"In the prompt, {note}.")
         engine, history = self.engine, [*self._opening, *turns]
         lead = self._answers.lead(history, self._tools) if self.remembers else ""
+        tokens, lead = style.prompt_and_lead(tokens, lead, self._tokenizer)
+        limit = room_after(self._config, len(tokens), style.max_new_tokens)
         text = Text(self._tokenizer, style.stop, lead, keep_special=bool(self._tools))
         constraint = None if style.schema is None else self._schemas.constraint(style.schema)
         stops, start = stop_tokens(self.model, self._tokenizer), time.perf_counter()

@@ -49,13 +49,16 @@ class Access:
         if not 0 <= port < 2**16:
             raise NibbletuneError(f"--port is a number from 0 to 65535, not {port}.")
         try:
-            return socket.create_server((self.address, port), family=self.family)
+            listener = socket.create_server((self.address, port), family=self.family)
         except OSError as error:
             reason = os.strerror(error.errno) if error.errno else error
             raise NibbletuneError(
                 f"Cannot listen on {self.host}, port {port}: {reason}. "
                 "Choose another --port or --host."
             ) from None
+        # asyncio sets this only on its own sockets. Without it, a reply can wait 40 ms.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return listener
 
     def url(self, port: int) -> str:
         host = self.host

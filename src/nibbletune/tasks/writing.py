@@ -60,11 +60,13 @@ class WritingTask(Task):
 
             def begin(place: int) -> Answer:
                 (example,), extras = rows[place], rows[place][0].extras
-                keeps_special = bool(extras.get("has_tools"))
-                text = Text(tokenizer, style.stop, extras.get("lead", ""), keeps_special)
+                prompt, lead = style.prompt_and_lead(
+                    example.tokens.tolist(), extras.get("lead", ""), tokenizer
+                )
+                text = Text(tokenizer, style.stop, lead, bool(extras.get("has_tools")))
                 answer = Answer(
-                    example.tokens.tolist(),
-                    room_after(model.config, len(example), style.max_new_tokens),
+                    prompt,
+                    room_after(model.config, len(prompt), style.max_new_tokens),
                     stops,
                     style.sampling,
                     None if style.schema is None else schemas.constraint(style.schema),
