@@ -6,6 +6,7 @@ that are not listed here, such as --matmul, go to `nibbletune serve`.
 
 import argparse
 import json
+import os
 import random
 import re
 import subprocess
@@ -152,6 +153,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--seconds", type=float, default=300)
     options, flags = parser.parse_known_args()
+    os.environ["NIBBLETUNE_CACHE_SIZE"] = "0"  # it is the user's
     with tempfile.TemporaryDirectory() as folder:
         model = options.model or str(Path(folder, "run"))
         if not options.model:

@@ -26,7 +26,7 @@ def build(quant=None, dtype=torch.float32):
     )
 
 
-@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("dtype", tiny.some_of(TOLERANCE, len(TOLERANCE)))
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize(
     ("method", "quant"),

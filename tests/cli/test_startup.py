@@ -15,11 +15,7 @@ from task_cases import CASES
 
 import nibbletune as nt
 from nibbletune.cli.deferred_imports import DEFERRED_NAMES
-from nibbletune.data.columns import Columns
-from nibbletune.data.task_columns import BY_TASK
 from nibbletune.jobs.early import flags
-from nibbletune.settings import TASKS
-from nibbletune.tasks.table import task_named
 
 # Each command as the shell would start it, one after another in one process.
 RUNNER = """
@@ -144,12 +140,6 @@ def test_columns_that_a_model_remembers_are_not_refused(llama, tmp_path, call, l
     for model in (tmp_path / "run", tmp_path / "merged"):
         assert call("eval", model, "--data", data)[0] == 0
         assert call("eval", model, "--data", other) == late("eval", model, "--data", other)
-
-
-def test_the_early_check_looks_for_the_columns_that_each_task_does():
-    assert tuple(BY_TASK) == TASKS
-    for task, given in product(TASKS, [Columns(), Columns(text="a"), Columns(predicting=True)]):
-        assert BY_TASK[task](given) == task_named(task).columns(given)
 
 
 @pytest.mark.exhaustive

@@ -69,3 +69,10 @@ def test_only_the_usual_rotary_embedding_is_fused(kind, source, fused):
     with fused_modules(tiny.build_model(kind)):
         assert (source.apply_rotary_pos_emb is not original) == fused
     assert source.apply_rotary_pos_emb is original
+
+
+def test_a_rotary_embedding_that_is_wider_than_the_model_keeps_the_models_dtype():
+    model = tiny.build_model("olmo3").bfloat16().requires_grad_(False)
+    expected = model(tiny.tokens(1)).logits
+    with fused_modules(model):
+        assert tiny.error(model(tiny.tokens(1)).logits, expected) < 0.03

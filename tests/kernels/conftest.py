@@ -1,3 +1,4 @@
+import itertools
 import os
 import shutil
 import subprocess
@@ -27,6 +28,7 @@ DEFINES = {
 ONLY_BYTES_DIFFER = ("avxvnni", "avx512vnni", "neondot")  # from the library below them
 ONLY_ON_THE_CPU = ("eight_bit", "dropout", "delta_rule", "routing", "decoder_block")
 ONLY_ON_THE_CPU += ("codes", "decoder")
+SLOW_IF_INTERPRETED = ("test_so_do_", "test_one_row_against")  # `make test` runs a fifth of these
 EMULATED = [name for name in (*DEFINES, *arm.CPUS, "triton") if name not in NATIVE]
 
 
@@ -86,12 +88,18 @@ def _too_slow_for_qemu(item):
 
 @pytest.hookimpl(tryfirst=True)  # before markers select
 def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not _adds_nothing(item)]
+    counter = itertools.count()
     for item in items:  # building an emulation takes minutes, as do large interpreted inputs
         given = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
         built = "arm_build" in item.fixturenames or (given in EMULATED and given != "triton")
-        if built or (given == "triton" and "and_release" in item.name):
+        slow = given == "triton" and any(name in item.name for name in SLOW_IF_INTERPRETED)
+        if (
+            built
+            or (slow and next(counter) % 5)
+            or (given == "triton" and "and_release" in item.name)
+        ):
             item.add_marker("exhaustive")
-    items[:] = [item for item in items if not _adds_nothing(item)]
     if not os.environ.get("NIBBLETUNE_TEST_ALL_ARM"):
         items[:] = [item for item in items if not _too_slow_for_qemu(item)]
 

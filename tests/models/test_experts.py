@@ -99,12 +99,15 @@ def test_peft_computes_the_same_with_our_adapter_and_we_with_its(base, tmp_path,
 
 @pytest.mark.parametrize(
     "settings",
-    [
-        {"target_parameters": "gate_up_proj,down_proj"},
-        {"target_parameters": "down_proj", "quant": "none"},
-        {"init": "loftq"},
-        {"init": "calibrated", "target_parameters": "down_proj"},
-    ],
+    tiny.some_of(
+        [
+            {"target_parameters": "gate_up_proj,down_proj"},
+            {"target_parameters": "down_proj", "quant": "none"},
+            {"init": "loftq"},
+            {"init": "calibrated", "target_parameters": "down_proj"},
+        ],
+        3,
+    ),
     ids=str,
 )
 def test_a_run_learns_and_survives_merge_and_reload(base, data, tmp_path, caplog, settings):

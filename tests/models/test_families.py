@@ -99,7 +99,7 @@ def test_what_trains_can_be_loaded_asked_and_merged(stored, tmp_path, result, ca
         assert (tmp_path / "merged" / name).read_bytes() == (base / name).read_bytes()
 
 
-@pytest.mark.parametrize("init", ["loftq", "calibrated"])
+@pytest.mark.parametrize("init", tiny.some_of(["calibrated", "loftq"], 2))
 def test_a_repaired_start_is_nearer_to_the_float_model(stored, tmp_path, result, init):
     family, base = stored
     run, data = train(base, tmp_path, "yes", init=init, rank=16, max_steps=0)

@@ -38,6 +38,7 @@ _MATCHES = (
 )
 _NEGATIVE = "negative"
 
+# The columns of a prompt. Those of one entry are joined by an empty line.
 _PROMPTS = (
     ("prompt",),
     ("instruction", "input"),

@@ -6,8 +6,6 @@ from typing import Any
 from nibbletune.data.fields import text_of
 from nibbletune.data.records import Fields, Record
 from nibbletune.data.row_encoder import Draft, Encoded, RowEncoder, Skip
-from nibbletune.data.task_columns import TEXTS as TEXTS
-from nibbletune.data.task_columns import text_columns as text_columns
 from nibbletune.formats.prompting import Prompting
 
 

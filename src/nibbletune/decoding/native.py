@@ -17,7 +17,6 @@ from nibbletune.kernels.cpu_decoder import NativeDecoder, Pages
 
 # In a narrower model, the products are too small a part of a token for integers to gain by.
 _NARROWEST = {"auto": 256, "int8": 0, "float": None}
-_PROBE_TOKENS = 3  # up to here, a float product unpacks no panels
 
 
 class NativeStepper:
@@ -47,7 +46,7 @@ class NativeStepper:
             return None
         if getattr(config, "attention_chunk_size", None):  # a few tokens would not show it
             return None
-        tokens = probes.probe_tokens(model)[:_PROBE_TOKENS]
+        tokens = probes.probe_tokens(model)[: probes.FEW_TOKENS]
         try:
             with fusions.applied():
                 found = dense_decoder.describe(model, backend, tokens)

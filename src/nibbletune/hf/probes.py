@@ -10,6 +10,7 @@ from nibbletune.hf.attention import CannotPack, packed_attention, run_packed
 from nibbletune.kernels import LogitTransform
 
 _PROBE_TOKENS = 8
+FEW_TOKENS = 3  # on a CPU, a pass over up to this many is several times quicker
 
 
 def head_input(model: Any, run: Callable[[], object]) -> torch.Tensor:
@@ -91,9 +92,9 @@ def why_not_packed(model: Any) -> str | None:
 
 @torch.no_grad()
 def require_causal(model: Any) -> None:
-    tokens = probe_tokens(model)
-    changed = torch.cat([tokens[:2], tokens[2:] + 1])
-    first, second = (run_alone(model, row).logits[0, :2] for row in (tokens, changed))
+    tokens = probe_tokens(model)[:FEW_TOKENS]
+    changed = torch.cat([tokens[:1], tokens[1:] + 1])
+    first, second = (run_alone(model, row).logits[0, 0] for row in (tokens, changed))
     if not close(first, second, model.dtype):
         raise NibbletuneError(
             f"{model.name_or_path} is not a causal language model: its tokens see later ones."

@@ -216,6 +216,8 @@ def _is_one_row_of_whole_heads(tensors: tuple[Any, ...]) -> bool:
     if len(tensors) != 4 or tensors[0].dim() != 4:
         return False
     query, key, cos, sin = tensors
+    if len({part.dtype for part in tensors}) > 1:  # each model has its own rule for the result's
+        return False
     shapes = {(part.shape[0], *part.shape[2:]) for part in (query, key)} | {cos.shape, sin.shape}
     return len(shapes) == len(cos) == 1 and not (cos.requires_grad or sin.requires_grad)
 

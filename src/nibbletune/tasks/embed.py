@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -13,13 +13,14 @@ import torch
 
 from nibbletune import devices
 from nibbletune.adapters.config import TaskType
-from nibbletune.data.columns import Columns, key_of
+from nibbletune.data import task_columns
+from nibbletune.data.columns import Columns
 from nibbletune.data.data_sets import DataSets
 from nibbletune.data.examples import Example, Examples
 from nibbletune.data.fields import text_of
 from nibbletune.data.records import Fields, Record
 from nibbletune.data.row_encoder import Draft, Encoded, RowEncoder, Skip
-from nibbletune.data.texts import TEXTS, text_columns
+from nibbletune.data.task_columns import text_columns
 from nibbletune.decoding.style import Style
 from nibbletune.errors import NibbletuneError
 from nibbletune.formats.prompting import Prompting
@@ -31,16 +32,7 @@ from nibbletune.tasks.findings import Finding, worst_mistakes
 from nibbletune.tasks.padded import PaddedRunner, choose_padding, padded_inputs, shortest, tuned
 from nibbletune.tasks.task import Fit, Outcome, Prediction, Predictor, Task
 
-_ANCHORS = ("anchor", "query", "question")
-_PAIRS = (
-    *((anchor, "positive") for anchor in _ANCHORS),
-    ("query", "document"),
-    ("query", "passage"),
-    ("query", "answer"),
-    ("question", "answer"),
-)
-_NEGATIVE, _LABELS = "negative", ("label", "labels", "score")
-_HINT = "Name the anchor's column with --text-column, and the positive's with --pair-column."
+_LABELS = ("label", "labels", "score")
 
 
 @dataclass
@@ -84,13 +76,7 @@ class Embed(Task):
 
     @classmethod
     def columns(cls, given: Columns, *, legacy: bool = False) -> Columns:
-        first, second = given.text or given.prompt, given.pair or given.completion
-        if given.predicting:
-            names = [first] if first else [*TEXTS, *_ANCHORS, "document", "passage"]
-            return given.with_fields([(name,) for name in names], (), _HINT)
-        pairs = [(key_of(first or anchor), key_of(second or other)) for anchor, other in _PAIRS]
-        shapes = (shape for pair in pairs for shape in ((*pair, _NEGATIVE), pair))
-        return replace(given, fields=tuple(dict.fromkeys(shapes)), hint=_HINT)
+        return task_columns.embed(given)
 
     def tokenizer(self, source: Source) -> Any:
         config = source.config()

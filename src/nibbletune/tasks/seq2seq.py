@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from nibbletune import devices
 from nibbletune.adapters.config import TaskType
+from nibbletune.data import task_columns
 from nibbletune.data.columns import Columns
 from nibbletune.data.data_sets import DataSets
 from nibbletune.data.examples import Example
@@ -34,18 +35,6 @@ from nibbletune.tasks.task import Fit
 from nibbletune.tasks.token_loss import head_loss, summed_cross_entropy
 from nibbletune.tasks.writing import Answered, WritingTask
 
-# The columns of a prompt. Those of one entry are joined by an empty line.
-_PROMPTS = (
-    ("prompt",),
-    ("instruction", "input"),
-    ("instruction", "context"),
-    ("instruction",),
-    ("question", "context"),
-    *((name,) for name in ("question", "source", "input", "text", "article", "document")),
-    *((name,) for name in ("prompts", "instructions", "questions", "inputs")),
-)
-_ANSWERS = ("completion", "output", "response", "answer", "target", "summary", "highlights")
-_HINT = "Name other columns with --prompt-column and --completion-column."
 _PADDING = -100  # among labels
 _NO_WORD = "the tokenizer lacks some characters of the answer, so the model cannot write them"
 
@@ -66,11 +55,7 @@ class Seq2Seq(WritingTask):
 
     @classmethod
     def columns(cls, given: Columns, *, legacy: bool = False) -> Columns:
-        if given.messages or given.pair:
-            raise NibbletuneError(f"An encoder-decoder takes one prompt and one answer. {_HINT}")
-        prompt, answer = given.prompt or given.text, given.completion or given.label
-        answers = [answer] if answer else [*_ANSWERS, *(f"{name}s" for name in _ANSWERS)]
-        return given.with_fields([(prompt,)] if prompt else _PROMPTS, answers, _HINT)
+        return task_columns.seq2seq(given)
 
     def tokenizer(self, source: Source) -> Any:
         require_no_speech(source.config(), source.base)

@@ -50,6 +50,8 @@ class Headers:
         *,
         training: bool = False,
     ) -> None:
+        if task and task.lower() not in BY_TASK:
+            return
         self.require_readable(data)
         try:
             fault = self._sure_fault(data, task and task.lower(), held_out, training=training)
