@@ -44,14 +44,20 @@ def call(*command: object) -> str:
 
 
 def our_rates(model: str, quant: str | None = None) -> dict[str, float]:
+    """The better of two tries, as the peer's are: with and without its flash attention."""
     engine = Engine(nibbletune.load_model(model, quant=quant).requires_grad_(False))
-    times = []
+    writing, reading = map(max, *(_rates(engine, first) for first in (100, 1000)))
+    return {"writing": writing, "reading": reading}
+
+
+def _rates(engine: Engine, first: int) -> tuple[float, float]:
+    """Each prompt has other tokens, so that none is in the cache."""
+    times, tokens = [], list(range(first, first + LONG + 1))
     note = lambda _: times.append(time.perf_counter())  # noqa: E731
-    list(engine.run([Answer(list(range(1000, 1000 + SHORT)), NEW + 2, [], on_token=note)]))
+    list(engine.run([Answer(tokens[:SHORT], NEW + 2, [], on_token=note)]))
     start = time.perf_counter()
-    list(engine.run([Answer(list(range(100, 100 + LONG)), 1, [])]))
-    reading = LONG / (time.perf_counter() - start)
-    return {"writing": NEW / (times[-1] - times[1]), "reading": reading}
+    list(engine.run([Answer(tokens[1:], 1, [])]))
+    return NEW / (times[-1] - times[1]), LONG / (time.perf_counter() - start)
 
 
 def predict_rate(run: Path, gsm8k: Path, folder: Path) -> float:

@@ -166,6 +166,16 @@ class TestSteps:
         list(engine.run(answers))
         assert [answer.end for answer in answers] == ["length", "length", "error"]
 
+    def test_the_engine_goes_on_after_an_interrupted_answer(self, engine_for, model):
+        def interrupt(_):
+            raise KeyboardInterrupt
+
+        engine, first = engine_for(model), Answer(PROMPTS[1], 9, [], on_token=interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            written(engine, [Answer([5], 9, []), first])
+        assert first.end == "cancelled"
+        assert written(engine, [Answer(PROMPTS[1], 4, [])]) == [greedy(model, PROMPTS[1], 4)]
+
     def test_positions_that_change_with_the_length_are_left_to_transformers(self, engine_for):
         factors = {"short_factor": [1.0] * 6, "long_factor": [4.0] * 6, "factor": 8.0}
         rope = {

@@ -107,6 +107,9 @@ class Engine:
         """Cancels every answer that has not ended."""
         for answer in (*self._waiting, *(row.answer for row in self._rows)):
             answer.finish("cancelled")
+        if self._rows and self.stepper:  # Ctrl-C may have left a pass half done
+            self._remembered.clear()
+            self.stepper.forget()
         self._waiting.clear()
         self._rows = []
 

@@ -50,7 +50,7 @@ class NativeStepper:
         try:
             with fusions.applied():
                 found = dense_decoder.describe(model, backend, tokens)
-                transform = found and probes.logit_transform(model)
+                transform = found and dense_decoder.logit_transform(model)
         except Exception as error:  # any model may trip over being watched
             log.debug(f"The model could not be watched: {error!r}")
             return None

@@ -19,6 +19,7 @@ from nibbletune.hf.forwards import forward_replaced
 from nibbletune.hf.recomputation import repeated_layers
 from nibbletune.hf.towers import text_model
 from nibbletune.hf.watch import watching
+from nibbletune.kernels import LogitTransform
 from nibbletune.kernels.cpu import CpuKernels
 from nibbletune.kernels.cpu_decoder import Decoder, Group, Layer, Norm, Rotary
 
@@ -84,6 +85,14 @@ def describe(
     width = _of(inner[0].steps, "attention")[0]["query"].shape[-1]
     plain_head = _groups(last.steps)[0] if _names(last.steps) == "project " else None
     return Decoder(layers, width, _norm(between[0][1]), plain_head), logits
+
+
+def logit_transform(model: Any) -> LogitTransform | None:
+    """For a model that `describe` accepts. Its blocks have no bearing, and are skipped."""
+    with ExitStack() as undo:
+        for block in repeated_layers(model):
+            undo.enter_context(forward_replaced(block, lambda x, *_, **__: x))
+        return probes.logit_transform(model)
 
 
 def _layer(steps: Steps, rotaries: dict[int, Rotary], tokens: int) -> tuple[Layer, Any] | None:

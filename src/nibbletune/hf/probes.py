@@ -10,7 +10,7 @@ from nibbletune.hf.attention import CannotPack, packed_attention, run_packed
 from nibbletune.kernels import LogitTransform
 
 _PROBE_TOKENS = 8
-FEW_TOKENS = 3  # on a CPU, a pass over up to this many is several times quicker
+FEW_TOKENS = 2  # for probes that delay a first answer: on a CPU, each token adds to the time
 
 
 def head_input(model: Any, run: Callable[[], object]) -> torch.Tensor:
@@ -45,7 +45,7 @@ def logit_transform(model: Any) -> LogitTransform | None:
         return planted[-1].clone()
 
     with head.register_forward_hook(plant):
-        logits = run_alone(model, probe_tokens(model)[:2]).logits.float()
+        logits = run_alone(model, probe_tokens(model)[:FEW_TOKENS]).logits.float()
     if len(planted) != 1 or planted[0].shape != logits.shape or logits.dim() != 3:
         return None
     scales = (
