@@ -1,5 +1,6 @@
 """A whole dense decoder in C++, with one call for each pass over new tokens."""
 
+import mmap
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -53,7 +54,7 @@ class Pages:
         whole, rest = divmod(length, PAGE_TOKENS)
         self.pages: list[torch.Tensor] = donor.pages[:whole] if donor else []
         if donor and rest:
-            self.pages.append(donor.pages[whole].clone())
+            self.pages.append(_zeros(len(donor.pages[whole])).copy_(donor.pages[whole]))
         self.length, self._table = length, (abi.Page * 0)()
 
     def run(self, count: int, wants_output: bool, new_page: Callable[[], torch.Tensor]) -> abi.Run:
@@ -118,8 +119,8 @@ class NativeDecoder:
         return hidden if logits is None else logits
 
     def _new_page(self) -> torch.Tensor:
-        size = self._values_per_token * PAGE_TOKENS + _SPARE_VALUES
-        return torch.zeros(size, dtype=self._cache_dtype, device="cpu")
+        values = self._values_per_token * PAGE_TOKENS + _SPARE_VALUES
+        return _zeros(values * self._cache_dtype.itemsize)
 
     def _cover(self, positions: int) -> None:
         """Has the rotary tables reach that far."""
@@ -177,6 +178,11 @@ class NativeDecoder:
         """Its present values, which a switch of adapters may take from the tensor itself."""
         self._owned.append(tensor := tensor.detach().contiguous())
         return tensor
+
+
+def _zeros(size: int) -> torch.Tensor:
+    """Bytes straight from the system. On the C heap, a server's pages would leave growing gaps."""
+    return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=torch.uint8)
 
 
 def _weights(group: Group) -> list[Any]:

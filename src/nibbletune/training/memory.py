@@ -20,6 +20,7 @@ _FORWARD_SHARE = 0.48  # of a step's time
 _LAYERS_AT_WORK = 1.5  # gradients and temporaries, in units of what one layer keeps
 _HEAD_BYTES_PER_TOKEN = 40_000  # slices of the logits
 _SLACK = 200 << 20  # the allocator's, and code that a step is the first to load
+_MARGIN = 1.03  # the gaps in the heap and the kernels' own buffers grow with the model
 _PROBE_LENGTHS = (8, 24)
 
 
@@ -106,7 +107,7 @@ class Needs:
         tokens = max(self.longest, min(tokens_per_pass, self.largest_step))
         whole = max(self.layers - recomputed, 1) + _LAYERS_AT_WORK
         per_token = whole * self.kept + recomputed * self.boundary + _HEAD_BYTES_PER_TOKEN
-        peak = max(self.loading, self.fixed + tokens * per_token) + _SLACK
+        peak = max(self.loading, self.fixed + tokens * per_token) * _MARGIN + _SLACK
         return Plan(tokens_per_pass, recomputed, self.layers, peak)
 
     def best_plan(self, limit: int, sizes: list[int]) -> Plan:
