@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 from queue import SimpleQueue
 
 import openai
@@ -189,7 +190,8 @@ def test_stopping_answers_those_who_wait(llama, stalled):
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 0), (signal.SIGTERM, 143)])
 def test_the_command_ends_quietly_on_a_signal(llama, sent, status):
     command = [sys.executable, "-m", "nibbletune", "serve", llama, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         next(line for line in process.stderr if "/v1" in line)
         process.send_signal(sent)
         assert (process.stderr.read(), process.wait()) == ("", status)

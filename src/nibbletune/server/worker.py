@@ -1,6 +1,7 @@
 """The one thread that owns the model, and how the routes' event loop hands it work."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from itertools import islice
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
+from nibbletune import devices
 from nibbletune.decoding.answer import Answer
 from nibbletune.decoding.engine import Engine
 from nibbletune.decoding.sampling import Sampling
@@ -19,6 +21,7 @@ from nibbletune.server.refusals import Refusal
 
 _T = TypeVar("_T")
 _Post = Callable[[Any], None]
+_SECONDS_BETWEEN_RELEASES = 2
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,11 @@ class Worker:
 
     def run(self, engines: Sequence[Engine]) -> None:
         """Until `stop`, on the calling thread."""
+        released = time.monotonic()
         while not self._stopped:
+            if time.monotonic() > released + _SECONDS_BETWEEN_RELEASES:
+                devices.release_freed_memory()  # requests of all sizes leave gaps in the heap
+                released = time.monotonic()
             is_idle = not any(engine.busy for engine in engines)
             for _ in range(max(self._jobs.qsize(), is_idle)):
                 self._jobs.get()()
