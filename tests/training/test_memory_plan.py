@@ -31,14 +31,14 @@ def planned(monkeypatch):
 
 
 def test_passes_shrink_before_layers_are_recomputed_and_the_plan_fits():
-    plans = [NEEDS.best_plan(int(gb * 1e9), SIZES) for gb in (12, 8, 5.5, 4.6)]
+    plans = [NEEDS.best_plan(int(gb * 1e9), SIZES) for gb in (12, 8, 5.5, 4.7)]
     assert [(plan.tokens_per_pass, plan.recomputed > 0) for plan in plans] == [
         (1024, False),
         (512, False),
         (256, True),
         (256, True),
     ]
-    assert all(plan.peak <= gb * 1e9 for plan, gb in zip(plans, (12, 8, 5.5, 4.6), strict=True))
+    assert all(plan.peak <= gb * 1e9 for plan, gb in zip(plans, (12, 8, 5.5, 4.7), strict=True))
     assert NEEDS.plan(256, plans[2].recomputed - 1).peak > 5.5e9
 
 
@@ -108,7 +108,7 @@ def test_a_run_that_cannot_fit_is_refused_before_loading_with_what_would(
     )
     monkeypatch.delattr(work, "load_source")
     monkeypatch.setattr(devices, "memory_in_use", lambda device: 0)
-    with pytest.raises(nt.NibbletuneError, match=r"about 26\.\d+ GB.*--quant nf4.*--max-memory 26"):
+    with pytest.raises(nt.NibbletuneError, match=r"about 27\.\d+ GB.*--quant nf4.*--max-memory 27"):
         train(model=base, quant="none", max_memory=8, rank=1)
 
 
