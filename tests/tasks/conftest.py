@@ -5,6 +5,15 @@ import tiny
 import nibbletune as nt
 
 
+@pytest.hookimpl(tryfirst=True)  # before markers select
+def pytest_collection_modifyitems(items):
+    """`make test` takes one case of each task through the whole job."""
+    seconds = ("classify by a decoder", "several labels", "regress by a decoder", "BART")
+    for item in items:
+        if item.name in [f"test_the_whole_job[{case}]" for case in seconds]:
+            item.add_marker("exhaustive")
+
+
 @pytest.fixture(scope="session")
 def bert(tmp_path_factory):
     return task_cases.save_bert(tmp_path_factory.mktemp("bert"))

@@ -42,7 +42,7 @@ def assert_same_adapter(found, expected):
 @either_way
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"method": "dora", "init": "loftq"}, {"method": "oft", "quant": "none"}],
+    tiny.some_of([{}, {"method": "oft", "quant": "none"}, {"method": "dora", "init": "loftq"}], 2),
     ids=str,
 )
 def test_two_processes_train_what_one_does(train, command, tmp_path, way, changes):
