@@ -187,5 +187,5 @@ def difference(text: str, other: str) -> Span:
     return start, len(text) - shared_start(text[start:][::-1], other[start:][::-1])
 
 
-def shared_start(a: str, b: str) -> int:
+def shared_start(a: Sequence[object], b: Sequence[object]) -> int:
     return bisect_left(range(1, min(len(a), len(b)) + 1), True, key=lambda n: a[:n] != b[:n])

@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 
 from nibbletune import devices
+from nibbletune.data.chat import shared_start
 from nibbletune.decoding.answer import Answer
 from nibbletune.decoding.forward import ForwardStepper
 from nibbletune.decoding.native import NativeStepper
@@ -162,8 +163,8 @@ class Engine:
             )
             if self._rows and (unread >= stepper.tokens_per_pass or needed > self._most_tokens):
                 return
-            others = (*self._rows, *self._remembered)
-            shared = {row: _shared(row.tokens, tokens[:-1]) for row in others}
+            others, start = (*self._rows, *self._remembered), tokens[:-1]
+            shared = {row: shared_start(row.tokens, start) for row in others}
             donor = max(others, key=lambda row: min(shared[row], row.read), default=None)
             read = min(shared[donor], donor.read) if donor else 0
             if any(shared[row] >= read + _WORTH_WAITING_FOR for row in self._rows):
@@ -226,11 +227,6 @@ class Engine:
 
 def _lengths(rows: Iterable[_Row]) -> list[int]:
     return [len(row.tokens) for row in rows]
-
-
-def _shared(first: list[int], second: list[int]) -> int:
-    unlike = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(unlike, min(len(first), len(second)))
 
 
 def parse_matmul(matmul: str) -> str:
