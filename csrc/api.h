@@ -75,6 +75,7 @@ struct Attention {
   float softcap;  // 0: none
   int32_t causal;
   Dropout dropout;  // of the weights, whose rows are [tokens, heads]
+  const Index* shared;  // null, or how many first tokens of the example before precede each one's own
 };
 
 // A block as Llama's: DecoderBlock in kernels/operands.py. Its insides lie in `kept`, for the backward

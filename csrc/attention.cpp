@@ -1,7 +1,10 @@
 // Attention over packed examples, with grouped heads, a sliding window, soft-capping and dropout.
 // A task is one example and some heads that share their keys. It holds the scores of one block of
 // queries and keys at a time, so memory is linear in the length, and the backward pass computes
-// them again. Scores and sums are float32. Operands are too, unless the CPU multiplies BF16.
+// them again. An example may begin with tokens of the one before it, whose keys it then copies
+// together with its own.
+// Scores and sums are float32. Operands are too, unless the CPU multiplies BF16.
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -74,19 +77,45 @@ void scale_row(float* row, Index count, float factor) {
 
 Index tasks_per_example(const Attention& p) { return p.query.heads / p.heads_per_task; }
 
+Index shared_by(const Attention& p, Index example) { return p.shared && example < p.examples ? p.shared[example] : 0; }
+
 struct Task {
   const Attention& problem;
-  Index slot;  // among the example's tasks
-  Span tokens, heads;
-  Matrix key, value;
+  Index example, slot;  // the latter among the example's tasks
+  Index before;  // tokens that it shares with the example before
+  Span tokens, heads;  // its own tokens, which are the queries
+  Matrix key, value;  // of all its tokens
 
-  Task(const Attention& p, Index index) : problem(p), slot(index % tasks_per_example(p)) {
-    const Index example = index / tasks_per_example(p);
+  Task(const Attention& p, Index index)
+      : problem(p), example(index / tasks_per_example(p)), slot(index % tasks_per_example(p)), before(shared_by(p, example)) {
+    thread_local Scratch memory[2];
     tokens = {p.bounds[example], p.bounds[example + 1] - p.bounds[example]};
     heads = {slot * p.heads_per_task, p.heads_per_task};
     const Index group = heads.start / (p.query.heads / p.key.heads);
-    key = of(p.key, group);
-    value = of(p.value, group);
+    key = before ? gathered(p.key, group, memory[0]) : of(p.key, group);
+    value = before ? gathered(p.value, group, memory[1]) : of(p.value, group);
+  }
+
+  // Calls work(position in the example, token of the row), for its shared tokens and its own.
+  template <class Work>
+  void for_tokens(Work work) const {
+    for (Index owner = example, end = before + tokens.count; end > 0; --owner) {
+      for (const Index first = shared_by(problem, owner); end > first; --end) {
+        work(end - 1, problem.bounds[owner] + end - 1 - first);
+      }
+    }
+  }
+
+  Matrix gathered(const Heads& all, Index head, Scratch& memory) const {
+    const Index rows = before + tokens.count;
+    const Matrix copy{all.format, memory.floats(rows * all.width), rows, all.width, all.width};
+    with_type(all.format, all.data, [&](auto* data) {
+      for_tokens([&](Index position, Index token) {
+        std::copy_n(data + token * all.token_stride + head * all.head_stride, all.width,
+                    static_cast<decltype(data)>(copy.data) + position * all.width);
+      });
+    });
+    return copy;
   }
 
   Matrix of(const Heads& all, Index head) const { return head_of(all, tokens, head); }
@@ -116,7 +145,7 @@ struct Task {
     }
   }
 
-  Index end_of_keys(Index position) const { return problem.causal ? position + 1 : tokens.count; }
+  Index end_of_keys(Index query) const { return problem.causal ? before + query + 1 : tokens.count; }
 
   template <class Value>
   void drop(Value* row, Index head, Index position, Span keys) const {
@@ -125,12 +154,12 @@ struct Task {
     for (Index i = 0; i < keys.count; i += kLanes) store(row + i, load(row + i) * mask.factors(keys.start + i));
   }
 
-  Index first_key(Index position) const {
-    return problem.window ? std::max<Index>(0, position + 1 - problem.window) : 0;
+  Index first_key(Index query) const {
+    return problem.window ? std::max<Index>(0, before + query + 1 - problem.window) : 0;
   }
 
   // Turns one query's dot products into logits, masked up to a whole vector.
-  void make_logits(float* row, Index position, Span keys) const {
+  void make_logits(float* row, Index query, Span keys) const {
     const Index padded = round_up(keys.count, kLanes);
     const float cap = problem.softcap;
     scale_row(row, padded, problem.scale);
@@ -138,8 +167,8 @@ struct Task {
       store(row + i, tanh(load(row + i) * splat(1 / cap)) * splat(cap));
     }
     const auto place = [&](Index key) { return row + std::clamp<Index>(key - keys.start, 0, padded); };
-    std::fill(row, place(first_key(position)), kMasked);
-    std::fill(place(end_of_keys(position)), row + padded, kMasked);
+    std::fill(row, place(first_key(query)), kMasked);
+    std::fill(place(end_of_keys(query)), row + padded, kMasked);
   }
 };
 
@@ -207,7 +236,7 @@ void forward(const Task& task) {
   thread_local Scratch memory[6];
   const Index key_lines = lines_for<Math>(task.key.cols), value_width = task.value.cols;
   const Panels key_columns = transpose_as_panels<Math>(task.key, memory[0]);
-  const Panels values = rows_as_panels<Math>(task.value, {0, task.tokens.count}, memory[1]);
+  const Panels values = rows_as_panels<Math>(task.value, {0, task.value.rows}, memory[1]);
   const Sums scores = sums_for(kTileRows, kKeysAtOnce, memory[2]);
   const Sums weights = sums_for(kTileRows, kKeysAtOnce, memory[3]);
 
@@ -242,12 +271,12 @@ void forward(const Task& task) {
   });
 }
 
+// Writes the queries' gradients, and returns those of the keys and of the values.
 template <class Math>
-void backward(const Task& task, const Heads& grad_out, const Heads& grad_query,
-              const Heads& grad_key, const Heads& grad_value) {
+std::array<Sums, 2> backward(const Task& task, const Heads& grad_out, const Heads& grad_query) {
   using Value = typename Math::Value;
   thread_local Scratch memory[14];
-  const Index length = task.tokens.count, key_width = task.key.cols, value_width = task.value.cols;
+  const Index length = task.key.rows, key_width = task.key.cols, value_width = task.value.cols;
   const Panels key_columns = transpose_as_panels<Math>(task.key, memory[0]);
   const Panels value_columns = transpose_as_panels<Math>(task.value, memory[1]);
   const Panels key_rows = rows_as_panels<Math>(task.key, {0, length}, memory[2]);
@@ -290,8 +319,35 @@ void backward(const Task& task, const Heads& grad_out, const Heads& grad_query,
     });
     write_rows(task.of(grad_query, head), rows, query_grads);
   });
-  write_rows(task.of(grad_key, task.slot), {0, length}, key_grads);
-  write_rows(task.of(grad_value, task.slot), {0, length}, value_grads);
+  return {key_grads, value_grads};
+}
+
+// Examples that share tokens all add to those tokens' gradients, so one task takes them in turn.
+template <class Math>
+void backward_of_family(const Attention& p, Index index, const Heads& grad_out, const Heads& grad_query,
+                        std::array<const Heads*, 2> outs) {
+  thread_local Scratch memory[2];
+  const Index first = index / tasks_per_example(p), slot = index % tasks_per_example(p);
+  Index end = first + 1;
+  while (shared_by(p, end)) ++end;
+  const Span family{p.bounds[first], p.bounds[end] - p.bounds[first]};
+  std::array<Sums, 2> totals;
+  if (end == first + 1) {
+    totals = backward<Math>(Task(p, index), grad_out, grad_query);
+  } else {
+    for (int i = 0; i < 2; ++i) totals[i] = zeros_for(family.count, outs[i]->width, memory[i]);
+    for (Index example = first; example < end; ++example) {
+      const Task task(p, example * tasks_per_example(p) + slot);
+      const std::array<Sums, 2> own = backward<Math>(task, grad_out, grad_query);
+      task.for_tokens([&](Index position, Index token) {
+        for (int i = 0; i < 2; ++i) {
+          float* const total = totals[i].row(token - family.start);
+          for (Index at = 0; at < outs[i]->width; at += kLanes) store(total + at, load(total + at) + load(own[i].row(position) + at));
+        }
+      });
+    }
+  }
+  for (int i = 0; i < 2; ++i) write_rows(head_of(*outs[i], family, slot), {0, family.count}, totals[i]);
 }
 
 }  // namespace
@@ -308,8 +364,9 @@ int nt_attention(int threads, const Attention* problem) {
 int nt_attention_backward(int threads, const Attention* problem, const Heads* grad_out,
                           const Heads* grad_query, const Heads* grad_key, const Heads* grad_value) {
   return parallel_for(threads, problem->examples * tasks_per_example(*problem), [&](Index index) {
+    if (shared_by(*problem, index / tasks_per_example(*problem))) return;
     with_math(problem->query.format, [&](auto math) {
-      backward<decltype(math)>(Task(*problem, index), *grad_out, *grad_query, *grad_key, *grad_value);
+      backward_of_family<decltype(math)>(*problem, index, *grad_out, *grad_query, {grad_key, grad_value});
     });
   });
 }

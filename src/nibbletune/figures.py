@@ -3,9 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-_SHARES = ("accuracy", "exact_match", "valid_json", "recall_at_1")
+_SHARES: tuple[str, ...] = (
+    "accuracy",
+    "exact_match",
+    "valid_json",
+    "recall_at_1",
+    "cut_off",
+    "top1_agreement",
+)
+_SHARES += ("reward_accuracy", "likelihood_accuracy")
 _NAMES = {"macro_f1": "macro-F1", "micro_f1": "micro-F1", "entity_f1": "entity F1", "rmse": "RMSE"}
-_NAMES |= {"spearman": "Spearman", "valid_json": "valid JSON"}
+_NAMES |= {"spearman": "Spearman", "valid_json": "valid JSON", "top1_agreement": "top-1 agreement"}
 
 
 def named_figures(metrics: Mapping[str, Any]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
@@ -21,6 +22,8 @@ from nibbletune.errors import NibbletuneError
 
 # Each is a module of tasks/. The first is that of any decoder, and the second that of any encoder.
 TASKS = ("causal-lm", "classify", "regress", "tag", "embed", "seq2seq")
+# Each is a module of objectives/.
+OBJECTIVES = ("supervised", "dpo", "kto", "grpo", "distill")
 QUANT_TYPES = ("nf4", "fp4", "int8", "nf3", "nf2")
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 DEFAULT_BATCH_SIZE = 8
@@ -36,6 +39,8 @@ ALTERNATIVES = (
 MODEL_HELP = "A Hub name, a model folder, a bitsandbytes checkpoint or a run."
 DATA_HELP = "JSONL, JSON, CSV, TSV, xlsx, Parquet, CoNLL, .txt, a folder or a Hub name. Repeatable."
 TASK_HELP = f"{', '.join(TASKS[:-1])} or {TASKS[-1]}."
+OBJECTIVE_HELP = f"{', '.join(OBJECTIVES[:-1])} or {OBJECTIVES[-1]}."
+REWARD_HELP = "For grpo: exact, contains, number, json, regex or FILE.py:FUNCTION. Repeatable."
 TEMPLATE_HELP = "alpaca, chatml, plain, thinking or a Jinja file."
 COLUMN_HELP = "The column's name, if it is another."
 PAIR_HELP = "The column of the second text, for pairs."
@@ -53,7 +58,7 @@ _Role = Literal[
 _BlockSize = Literal[32, 64, 128, 256, 512, 1024, 2048, 4096]
 _Name = Annotated[str, BeforeValidator(lambda name: str(name) if isinstance(name, Path) else name)]
 _AnyCase = BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name)
-
+_Quant = Annotated[Literal["nf4", "fp4", "int8", "nf3", "nf2", "none"] | None, _AnyCase]
 
 _Names = Annotated[
     list[str] | None,
@@ -136,10 +141,22 @@ def known_dtype(name: str) -> str:
     return spelt
 
 
-def _task_or_none(name: str | None) -> str | None:
-    if name not in (None, *TASKS):
-        raise ValueError(f"choose from {', '.join(TASKS)}")
-    return name
+def _one_of(names: tuple[str, ...]) -> AfterValidator:
+    def checked(name: str | None) -> str | None:
+        if name not in (None, *names):
+            raise ValueError(f"choose from {', '.join(names)}")
+        return name
+
+    return AfterValidator(checked)
+
+
+def _rewards(given: Any) -> Any:
+    return list(given) or None if isinstance(given, list | tuple) else given and [given]
+
+
+def reward_name(reward: Any) -> str:
+    """A function's is in angle brackets, so that no recipe can take it for something to run."""
+    return reward if isinstance(reward, str) else f"<{getattr(reward, '__name__', 'function')}>"
 
 
 def _data_names(data: Any) -> Any:
@@ -167,14 +184,35 @@ class _Files(BaseModel):
 
 
 class _Model(BaseModel):
-    quant: Annotated[Literal["nf4", "fp4", "int8", "nf3", "nf2", "none"] | None, _AnyCase] = _flag(
-        None, "nf4, fp4, int8, nf3, nf2 or none.", "nf4, or as stored"
-    )
+    quant: _Quant = _flag(None, "nf4, fp4, int8, nf3, nf2 or none.", "nf4, or as stored")
     quant_block_size: _BlockSize = _flag(64, "Weights per scale: a power of two, 32 to 4096.")
     double_quant: bool = _flag(True, "Quantize the scales too.")
-    task: Annotated[str | None, _AnyCase, AfterValidator(_task_or_none)] = _flag(
+    task: Annotated[str | None, _AnyCase, _one_of(TASKS)] = _flag(
         None, TASK_HELP, "what the model and the columns suggest"
     )
+
+
+_Reward = Annotated[str | Callable[..., Any], PlainSerializer(reward_name, when_used="json")]
+
+
+class _Objective(BaseModel):
+    objective: Annotated[str | None, _AnyCase, _one_of(OBJECTIVES)] = _flag(
+        None, OBJECTIVE_HELP, "what the columns and the flags suggest"
+    )
+    beta: float | None = _flag(
+        None, "The pull towards the starting model.", "0.1; for grpo, 0", ge=0
+    )
+    chosen_column: str | None = _flag(None, COLUMN_HELP)
+    rejected_column: str | None = _flag(None, COLUMN_HELP)
+    reward: Annotated[list[_Reward] | None, BeforeValidator(_rewards)] = _flag(None, REWARD_HELP)
+    generations: int = _flag(8, "For grpo: samples of each prompt.", ge=2, le=1024)
+    max_new_tokens: int = _flag(512, "For grpo: the longest sample.", ge=1)
+    temperature: float = _flag(1.0, "For grpo and distill.", ge=0.01, le=100)
+    teacher: _Name | None = _flag(None, "For distill: the model to learn from.")
+    teacher_quant: _Quant = _flag(None, "To quantize the teacher, as --quant.", "as stored")
+
+
+ObjectiveSettings = _Objective
 
 
 class _Adapter(BaseModel):
@@ -219,7 +257,7 @@ class _Optimizer(BaseModel):
     batch_tokens: int | None = _flag(None, "Tokens per step, instead.", ge=1)
     epochs: float = _flag(1, "Passes over the data.", gt=0)
     max_steps: int | None = _flag(None, "Exactly this many steps, instead.", ge=0)
-    lr: float = _flag(2e-4, "AdamW's peak learning rate.", ge=0)
+    lr: float = _flag(2e-4, "AdamW's peak learning rate.", "2e-4, or the objective's own", ge=0)
     schedule: Annotated[Literal["linear", "cosine", "constant"], _AnyCase] = _flag(
         "linear", "linear, cosine or constant."
     )
@@ -268,7 +306,16 @@ class _Machine(BaseModel):
 
 # pydantic lists the fields of the last base first.
 class TrainConfig(
-    _Machine, _Reporting, _Checkpoints, _Evaluation, _Optimizer, _Rows, _Adapter, _Model, _Files
+    _Machine,
+    _Reporting,
+    _Checkpoints,
+    _Evaluation,
+    _Optimizer,
+    _Rows,
+    _Adapter,
+    _Objective,
+    _Model,
+    _Files,
 ):
     """Each field is a flag of `nibbletune train`; docs/cli.md describes them."""
 

@@ -12,7 +12,7 @@ from task_cases import CASES, open_sentence_model, read_jsonl
 from nibbletune import devices
 from nibbletune.data.columns import Columns
 from nibbletune.models.sources import resolve
-from nibbletune.objectives.table import OBJECTIVES
+from nibbletune.objectives.table import own_objective
 from nibbletune.settings import TASKS
 from nibbletune.tasks.reader import Reader
 from nibbletune.tasks.table import task_named
@@ -62,7 +62,7 @@ def test_the_loss_and_the_gradients_are_the_stock_ones(
     examples = list(reader.read([tmp_path / "rows.jsonl"]).examples)
     with task.runner(model) as runner:
         model.train()
-        loss = OBJECTIVES[task.objective].accumulate_gradients(runner, examples)
+        loss = own_objective(task).accumulate_gradients(runner, examples)
 
     stock, adapted = stock_model(case, tmp_path / "base", run)
     expected = case.stock_loss(stock.eval(), reader.tokenizer, case.rows)

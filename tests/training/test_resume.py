@@ -32,7 +32,7 @@ def in_steps(steps, trouble):
         return trouble(runner.model, loss) if next(count) in steps else loss
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(supervised, "accumulate_gradients", troubled)
+        patch.setattr(supervised.Supervised, "accumulate_gradients", staticmethod(troubled))
         yield
 
 

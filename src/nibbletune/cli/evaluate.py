@@ -6,6 +6,7 @@ from typer import Option
 
 from nibbletune.cli import shared
 from nibbletune.figures import number
+from nibbletune.settings import REWARD_HELP
 
 _ENTRIES_SHOWN, _LONGEST = 5, 120
 
@@ -14,6 +15,10 @@ def command(
     model: shared.Model,
     data: shared.Data,
     task: shared.Task = None,
+    objective: shared.Objective = None,
+    reward: Annotated[
+        list[str] | None, Option(help=REWARD_HELP, show_default="the run's own built-in ones")
+    ] = None,
     quant: shared.Quant = None,
     generate: Annotated[
         bool, Option("--generate", help="Also write the answers, and compare them with the data's.")
@@ -32,6 +37,8 @@ def command(
     pair_column: shared.PairColumn = None,
     label_column: shared.Column = None,
     messages_column: shared.Column = None,
+    chosen_column: shared.Column = None,
+    rejected_column: shared.Column = None,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
     as_json: shared.Json = False,
@@ -45,6 +52,8 @@ def command(
         template=template,
         max_length=max_length,
         task=task,
+        objective=objective,
+        reward=reward,
         quant=quant,
         generate=generate,
         max_new_tokens=max_new_tokens,
@@ -59,6 +68,8 @@ def command(
         pair_column=pair_column,
         label_column=label_column,
         messages_column=messages_column,
+        chosen_column=chosen_column,
+        rejected_column=rejected_column,
     )
     lines = _lines(result, against)
     print(json.dumps(result.to_dict()) if as_json else shared.printable("\n".join(lines)))
@@ -69,7 +80,8 @@ def _lines(result: Any, against: str | None) -> Iterator[str]:
         shown = (
             "not finite" if loss is None else f"{loss:.4f}" if 0.01 < loss < 100 else number(loss)
         )
-        return ", ".join(filter(None, [shared.figures(metrics), f"loss {shown}"]))
+        loss_part = f"loss {shown}" * ("reward" not in metrics)  # it is minus the reward
+        return ", ".join(filter(None, [shared.figures(metrics), loss_part]))
 
     own = summary(result.loss, result.metrics)
     if result.metrics:
@@ -78,7 +90,12 @@ def _lines(result: Any, against: str | None) -> Iterator[str]:
         yield f"{own}, perplexity {result.perplexity:.2f}, over {result.tokens:,} supervised tokens"
     if result.base:
         metrics = dict(result.base)
-        yield f"the base, without the adapter: {summary(metrics.pop('loss'), metrics)}"
+        name = (
+            "the reference"
+            if "reward_accuracy" in result.metrics
+            else "the base, without the adapter"
+        )
+        yield f"{name}: {summary(metrics.pop('loss'), metrics)}"
     if against:
         yield (
             f"against {against}: KL divergence {result.kl_divergence:.4g}, "

@@ -13,6 +13,7 @@ def command(
     data: shared.Data,
     rows: Annotated[int, Option(min=1, help="How many to show of each data set.")] = 3,
     task: shared.Task = None,
+    objective: shared.Objective = None,
     encoding: shared.Encoding = None,
     template: shared.Template = None,
     max_length: shared.MaxLength = None,
@@ -22,6 +23,8 @@ def command(
     pair_column: shared.PairColumn = None,
     label_column: shared.Column = None,
     messages_column: shared.Column = None,
+    chosen_column: shared.Column = None,
+    rejected_column: shared.Column = None,
     as_json: shared.Json = False,
 ) -> None:
     """Show rows as the model sees them, with the trained part marked."""
@@ -32,6 +35,7 @@ def command(
         data,
         rows=rows,
         task=task,
+        objective=objective,
         template=template,
         max_length=max_length,
         encoding=encoding,
@@ -41,6 +45,8 @@ def command(
         pair_column=pair_column,
         label_column=label_column,
         messages_column=messages_column,
+        chosen_column=chosen_column,
+        rejected_column=rejected_column,
     )
     if as_json:
         print(json.dumps(list(map(asdict, shown))))
@@ -54,7 +60,9 @@ def command(
 
     for number, row in enumerate(shown, start=1):
         legend = "green" if coloured else "[[marked]]"
-        console.out(f"--- example {number}: {row.tokens:,} tokens, trained on the {legend} part")
+        about = [f"{row.tokens:,} tokens", shared.printable(row.caption)]
+        about.append(f"trained on the {legend} part" * bool(row.supervised))
+        console.out(f"--- example {number}: {', '.join(filter(None, about))}")
         done = 0
         for start, end in row.trained:
             show(row.text[done:start], trained=False)

@@ -43,6 +43,7 @@ MaxLength = Annotated[
 Column = Annotated[str | None, Option(help=settings.COLUMN_HELP)]
 PairColumn = Annotated[str | None, Option(help=settings.PAIR_HELP)]
 Task = Annotated[str | None, Option(help=settings.TASK_HELP, show_default="as for train")]
+Objective = Annotated[str | None, Option(help=settings.OBJECTIVE_HELP, show_default="as for train")]
 Encoding = Annotated[
     str | None, Option(help="Of the data's text files, as cp1252.", show_default="utf-8")
 ]

@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 from typer import Argument, Context, Option
 
 from nibbletune.cli import shared
-from nibbletune.settings import TrainConfig
+from nibbletune.settings import REWARD_HELP, TrainConfig
 
 _WITHOUT_NO = ("overwrite", "resume", "shard")  # switches that have no --no-... twin
 
@@ -35,6 +35,8 @@ def command(
     if launched_rank():
         return
     losses = {"training": result.train_loss, "held-out": result.eval_loss}
+    if config.reward:  # the loss tells nothing there
+        losses = {}
     summary = (
         f"Wrote {result.out}: {result.steps} steps in {result.seconds:.0f} s, "
         f"{result.tokens_per_second:,.0f} tokens/s, {result.peak_memory_mb:,.0f} MB at most"
@@ -77,6 +79,8 @@ def _type_of(field: FieldInfo) -> Any:
     """What the command line parses. TrainConfig does the rest."""
     if field.annotation is Any:  # data, of which there can be several
         return list[Path]
+    if field.description == REWARD_HELP:
+        return list[str]
     kinds = (field.annotation, *get_args(field.annotation), type(field.default))
     return next((kind for kind in kinds if kind in (bool, int, float, Path)), str)
 

@@ -53,6 +53,11 @@ class _Frame(NamedTuple):
     verbatim: bool  # the one example is the start of the whole
 
 
+def after_thoughts(text: str) -> str:
+    """The answer itself, without the spaces around it."""
+    return text[max((tag.end() for tag in THOUGHT_TAG.finditer(text)), default=0) :].strip()
+
+
 class Answers:
     def __init__(self, chat: ChatFormat) -> None:
         self._chat = chat

@@ -65,6 +65,7 @@ class Columns:
     # A task that sets these gets each row's cells as they are. The first shape that fits is taken.
     fields: tuple[Shape, ...] = ()
     guesses: Collection[str] = ()  # last columns of `fields`, of which a row may have only one
+    also: tuple[str, ...] = ()  # columns to read beside a shape's
     hint: str = ""  # what to do if no shape fits
     predicting: bool = False  # rows need no answer, and every column is read
 
@@ -77,9 +78,13 @@ class Columns:
     @classmethod
     def from_options(cls, options: Mapping[str, str | None]) -> "Columns":
         """From a function's keyword arguments, such as `text_column`."""
+        return cls.named_in(cls.checked(options))
+
+    @staticmethod
+    def checked(options: Mapping[str, str | None]) -> Mapping[str, str | None]:
         if unknown := options.keys() - {f"{kind}_column" for kind in _KINDS}:
             raise TypeError(f"Unexpected keyword argument: {some_of(sorted(unknown))}")
-        return cls.named_in(options)
+        return options
 
     def with_fields(
         self,
@@ -126,7 +131,7 @@ class Columns:
     def known(self, keys: Collection[str]) -> list[str]:
         """The keys that could be read, or none if they make no record."""
         shapes = self.shapes_in(keys)
-        wanted = {*SYSTEM, *CONTEXT, *TOOLS, HISTORY}.union(*shapes)
+        wanted = {*SYSTEM, *CONTEXT, *TOOLS, HISTORY, *self.also}.union(*shapes)
         if any(shape[0].endswith("s") for shape in shapes):
             wanted.update(f"{key}s" for key in CONTEXT)
         return [key for key in keys if key in wanted] if shapes else []

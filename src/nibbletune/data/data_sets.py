@@ -33,6 +33,11 @@ class DataSets:
             for each in self.data
         ]
 
+    def first(self, columns: Columns, kind: type[Records] = Records) -> Records:
+        """Of the first data set."""
+        options = {"held_out": self.held_out, "legacy": self.legacy}
+        return kind(self.data[0], columns, encoding=self.encoding, **options)
+
     def fields(self, columns: Columns) -> Iterator[tuple[str, Fields]]:
         """Every row, with its place."""
         for place, record in (entry for each in self.records(columns) for entry in each):

@@ -64,7 +64,7 @@ class Encoder(RowEncoder):
             return self._conversation(record.messages, record.tools)
         self._systems.add(None)
         if isinstance(record, Text):
-            return [Draft(record.text, prompt="")]
+            return [Draft(record.text, prompt=record.text[: record.start])]
         assert isinstance(record, Exchange)
         if self._prompting.separator is None and self._runs_on(record) and not record.continues:
             raise NeedsSeparator

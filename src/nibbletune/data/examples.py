@@ -4,7 +4,7 @@ import json
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,9 @@ _NO_LABEL = -1
 
 @dataclass(frozen=True)
 class Example:
-    """`extras` holds what else a task needs, as JSON. Two keys mean the same for every task:
+    """`extras` holds what else a task needs, as JSON. Some keys mean the same for every task:
     "parts" are the lengths of texts that run through the model apart, and "targets" is the number
-    of terms in the example's loss.
+    of terms in the example's loss. An example that keeps its row's "columns" gets its "place" too.
     """
 
     tokens: torch.Tensor
@@ -48,6 +48,10 @@ class Example:
         if self.label is None and not self.extras:
             return int(self.supervised.sum())
         return int(self.extras.get("targets", 1))
+
+    def stored(self) -> np.ndarray:
+        trained = [(at, at + 1) for at in self.supervised.nonzero()[:, 0].tolist()]
+        return stored_form(self.tokens.tolist(), trained, self.label, self.extras)
 
     def parts(self) -> list["Example"]:
         lengths = self.extras.get("parts", [len(self)])
@@ -130,6 +134,12 @@ class Examples:
         count = min(count, len(self))
         chosen = np.arange(count) * len(self) // max(count, 1)
         return Examples(self.store, self.positions[chosen], self.lengths[chosen])
+
+    def changed(self, change: Callable[[Example], Example]) -> "Examples":
+        store = Store(None)
+        for example in self:
+            store.extend([change(example).stored()])
+        return store.examples()
 
     def split(self, count: int, seed: int) -> tuple["Examples", "Examples"]:
         """The rest, and `count` that are drawn at random. Both keep their order."""

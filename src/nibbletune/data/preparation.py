@@ -48,16 +48,20 @@ class Tally:
             before, is_cut = len(kept), any(example.truncated for example in examples)
             for tokens, trained, label, _, extras in examples:
                 values = stored_form(tokens, trained, label, extras)
+                marked = int((values[1 : 1 + len(tokens)] < 0).sum())
                 if label is None and not extras:
-                    targets = int((values[1:] < 0).sum())
+                    targets = marked
                 else:
-                    targets = (extras or {}).get("targets", 1) if tokens else 0
-                if targets:
-                    kept.append(values)
-                    self._hash.update(len(values).to_bytes(4) + values.tobytes())
-                    self.tokens += len(tokens)
-                    self.supervised += targets
-                    self.vocabulary.update(tokens)
+                    targets = marked or ((extras or {}).get("targets", 1) if tokens else 0)
+                if not targets:
+                    continue
+                self._hash.update(len(values).to_bytes(4) + values.tobytes())
+                if extras and "columns" in extras:  # after the hash, which a move must not change
+                    values = stored_form(tokens, trained, label, {**extras, "place": place})
+                kept.append(values)
+                self.tokens += len(tokens)
+                self.supervised += targets
+                self.vocabulary.update(tokens)
             if len(kept) == before:
                 beyond = f"no answer within --max-length {self._max_length}"
                 self.skipped.add(place, beyond if is_cut else "too short")

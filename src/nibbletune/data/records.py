@@ -33,6 +33,7 @@ class Exchange:
 @dataclass(frozen=True)
 class Text:
     text: str
+    start: int = 0  # of what is trained on
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,15 @@ class Skipped:
     reason: str
 
 
-Record = Conversation | Exchange | Text | Stream | Fields | Skipped
+@dataclass(frozen=True)
+class Bundle:
+    """Records that make one example, such as two answers to compare."""
+
+    records: tuple["Record", ...]
+    extras: dict[str, Any] = field(default_factory=dict)
+
+
+Record = Conversation | Exchange | Text | Stream | Fields | Bundle | Skipped
 
 
 class Records:
@@ -85,7 +94,7 @@ class Records:
     def __iter__(self) -> Iterator[tuple[str, Record]]:
         for place, value in self._rows:
             if isinstance(value, Stream):
-                if self._columns.fields:
+                if self._columns.fields or self._columns.also:
                     raise NoSuchColumns(
                         f"{place}: a text file has no labels or answers, and this task needs them."
                     )
@@ -95,6 +104,9 @@ class Records:
             try:
                 row = fields_of(value, "the row")
                 shape = self._shape(row)
+                if len(self._seen) < _MOST_COLUMNS_NOTED:
+                    self._seen.update(dict.fromkeys(row))
+                self.used.update(dict.fromkeys(shape))
                 record = self._record(row, shape)
             except NoSuchColumns as error:
                 raise NoSuchColumns(f"{place}: {error}") from None
@@ -110,9 +122,6 @@ class Records:
             yield place, record
 
     def _record(self, row: dict[str, Any], shape: Shape) -> Record:
-        if len(self._seen) < _MOST_COLUMNS_NOTED:
-            self._seen.update(dict.fromkeys(row))
-        self.used.update(dict.fromkeys(shape))
         if self._columns.fields:
             return Fields({key: row[key] for key in shape}, not self._columns.predicting)
         if self._columns.messages or (shape in names.CONVERSATIONS and not self._columns.named):

@@ -7,7 +7,7 @@ from typing import Any
 
 from nibbletune.data.answers import THOUGHT_TAG
 from nibbletune.data.chat import BLANK_ANSWER, QUESTION, ChatFormat, any_of
-from nibbletune.data.records import Conversation, Fields, Record
+from nibbletune.data.records import Bundle, Conversation, Fields, Record
 from nibbletune.data.sources import Stream
 from nibbletune.errors import NibbletuneError
 
@@ -33,6 +33,8 @@ class SpeltTokens:
 def _texts(record: Record) -> Iterable[str]:
     if isinstance(record, Stream):
         return record.pieces()
+    if isinstance(record, Bundle):
+        return (text for each in record.records for text in _texts(each))
     parts = list(vars(record).values())
     if isinstance(record, Conversation):
         parts = [*record.tools, *(part for turn in record.messages for part in turn.values())]

@@ -32,6 +32,11 @@ class Answer:
     def written(self) -> list[int]:
         return self.tokens[:-1] if self.tokens and self.tokens[-1] in self.stops else self.tokens
 
+    @property
+    def log_odds(self) -> list[float]:
+        """Of each token when it was drawn. Empty at temperature 0."""
+        return self._sampler.log_odds
+
     def cancel(self) -> None:
         """From any thread. The engine ends the answer at its next step."""
         self._cancelled = True

@@ -36,7 +36,10 @@ class _Row:
 
 
 class Engine:
-    """One thread uses it. Between its steps, the model is as it was, but must not be trained."""
+    """One thread uses it. Between its steps, the model is as it was.
+
+    The model may be trained only while the engine is idle, and `follow_weights` must come next.
+    """
 
     def __init__(self, model: Any, matmul: str = "auto", base: bool = False) -> None:
         self._model = model.eval()
@@ -63,8 +66,7 @@ class Engine:
             encoder=model.config.is_encoder_decoder or None
         ).vocab_size
         free = devices.memory_limit(model.device) - devices.memory_in_use(model.device)
-        each = self.stepper.bytes_per_token if self.stepper else 1
-        self._most_tokens = int(free * _SHARE_OF_FREE_MEMORY / each)
+        self.stay_within(free * _SHARE_OF_FREE_MEMORY)
 
     @classmethod
     @contextmanager
@@ -74,12 +76,28 @@ class Engine:
         try:
             yield engine
         finally:
-            engine.clear()
-            engine._remembered.clear()
+            engine.forget()
 
     @property
     def busy(self) -> bool:
         return bool(self._waiting or self._rows)
+
+    def stay_within(self, memory: float, rows: int = _MOST_ROWS) -> None:
+        """The bytes that the caches may take, and the sequences that a pass may have."""
+        self._most_tokens = int(memory / (self.stepper.bytes_per_token if self.stepper else 1))
+        self._most_rows = rows
+
+    def follow_weights(self) -> None:
+        self.forget()
+        if self.stepper:
+            self.stepper.follow_weights()
+
+    def forget(self) -> None:
+        """Cancels every answer, and lets go of the caches of those that have ended."""
+        self.clear()
+        self._remembered.clear()
+        if self.stepper:
+            self.stepper.forget()
 
     def add(self, answer: Answer) -> None:
         answer.begin(self._model)
@@ -97,7 +115,7 @@ class Engine:
         """Yields each one when it has ended."""
         coming, begun = iter(answers), list[Answer]()
         try:
-            while begun := [*begun, *self._added(islice(coming, 4 * _MOST_ROWS - len(begun)))]:
+            while begun := [*begun, *self._added(islice(coming, 4 * self._most_rows - len(begun)))]:
                 self.step()
                 yield from (answer for answer in begun if answer.end)
                 begun = [answer for answer in begun if not answer.end]
@@ -151,7 +169,7 @@ class Engine:
             self._remembered.popleft()
 
     def _admit(self, stepper: Stepper) -> None:
-        while self._waiting and len(self._rows) < _MOST_ROWS:
+        while self._waiting and len(self._rows) < self._most_rows:
             answer = self._waiting[0]
             tokens = answer.prompt + answer.tokens
             if len(tokens) > self._longest:  # its positions would change those of the others
@@ -211,7 +229,7 @@ class Engine:
 
     def _write_whole(self, group: list[Answer] | None) -> None:
         with self._adapters():
-            group = group or self._stock.group(list(self._waiting), _MOST_ROWS)
+            group = group or self._stock.group(list(self._waiting), self._most_rows)
         self._waiting = deque(answer for answer in self._waiting if answer not in group)
         try:
             with self._adapters():

@@ -98,6 +98,9 @@ class ForwardStepper:
     def forget(self) -> None:
         self._rows, self._batch = [], None
 
+    def follow_weights(self) -> None:
+        self.forget()  # the model's own forward pass reads them
+
     def _read_starts(self, caches: list[_Cache], rows: list[list[int]]) -> None:
         """Padded on the right, where no real token looks."""
         if any(cache in self._rows for cache in caches):

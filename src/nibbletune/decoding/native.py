@@ -14,6 +14,7 @@ from nibbletune.hf import dense_decoder, probes
 from nibbletune.hf.swaps import Fusions
 from nibbletune.kernels.cpu import CpuKernels
 from nibbletune.kernels.cpu_decoder import NativeDecoder, Pages
+from nibbletune.quant.layers import is_sharded
 
 # In a narrower model, the products are too small a part of a token for integers to gain by.
 _NARROWEST = {"auto": 256, "int8": 0, "float": None}
@@ -43,6 +44,8 @@ class NativeStepper:
         backend = kernels.backend_for(torch.empty(0, device=model.device))
         config = model.config.get_text_config()
         if not isinstance(backend, CpuKernels) or model.config.is_encoder_decoder:
+            return None
+        if is_sharded(model):
             return None
         if getattr(config, "attention_chunk_size", None):  # a few tokens would not show it
             return None
@@ -81,6 +84,9 @@ class NativeStepper:
         if self._head:
             results = self._head(results.to(self._dtype)[None])[0].float()
         return self._transform(results).numpy()
+
+    def follow_weights(self) -> None:
+        self._decoder = self._decoder.renewed()
 
     def forget(self) -> None:
         """It holds nothing of any sequence."""

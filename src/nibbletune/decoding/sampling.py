@@ -13,6 +13,7 @@ import torch
 from nibbletune.errors import NibbletuneError
 
 _COLDEST = 1e-5  # sampling below this is greedy anyway, and overflows
+_STRETCH = 256  # tokens
 _UNLESS_STORED = {"top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _RANGES = {
     "temperature": (lambda value: value >= 0, "at least 0"),
@@ -67,6 +68,8 @@ class Sampler:
         if seed is None and not sampling.is_greedy:
             seed = int(torch.randint(2**62, ()))
         self._random = random.Random(f"{seed} {prompt}")  # or a file's rows would draw alike
+        self._filters = bool(sampling.top_k or sampling.min_p or sampling.top_p not in (None, 1))
+        self.log_odds: list[float] = []  # of each token that was drawn
 
     def choose(self, logits: np.ndarray) -> int:
         logits = self._penalised(logits)
@@ -77,7 +80,9 @@ class Sampler:
                 "help, its weights or its adapter are damaged."
             )
         if not self._sampling.is_greedy:
-            token = self._draw(*self.candidates(logits))
+            token = (
+                self._draw(*self.candidates(logits)) if self._filters else self._draw_any(logits)
+            )
         self._written[token] += 1
         return token
 
@@ -98,7 +103,22 @@ class Sampler:
 
     def _draw(self, tokens: np.ndarray, odds: np.ndarray) -> int:
         totals = odds.cumsum()
-        return int(tokens[totals.searchsorted(self._random.random() * totals[-1])])
+        place = totals.searchsorted(self._random.random() * totals[-1])
+        self.log_odds.append(math.log(odds[place] / totals[-1]))
+        return int(tokens[place])
+
+    def _draw_any(self, logits: np.ndarray) -> int:
+        """`_draw` from the whole vocabulary. It finds a stretch first, since a cumsum is slow."""
+        odds = np.exp((logits - logits.max()) / logits.dtype.type(self._sampling.temperature))
+        sums = np.add.reduceat(odds, np.arange(0, len(odds), _STRETCH)).astype(np.float64)
+        totals = sums.cumsum()
+        point = (self._random.random() or 1) * totals[-1]
+        stretch = int(totals.searchsorted(point))
+        inside = odds[stretch * _STRETCH :][:_STRETCH].cumsum(dtype=np.float64)
+        share = np.clip(1 - (totals[stretch] - point) / sums[stretch], 1e-30, 1)
+        token = stretch * _STRETCH + int(inside.searchsorted(share * inside[-1]))
+        self.log_odds.append(math.log(odds[token] / totals[-1]))
+        return token
 
     def _penalised(self, logits: np.ndarray) -> np.ndarray:
         settings, factor = self._sampling, self._sampling.repetition_penalty or 1

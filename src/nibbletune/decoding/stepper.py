@@ -25,5 +25,8 @@ class Stepper(Protocol):
     def read(self, readings: Sequence[Reading]) -> np.ndarray:
         """A row of float32 logits for each reading that wants one."""
 
+    def follow_weights(self) -> None:
+        """After the adapter has been trained."""
+
     def forget(self) -> None:
         """After a failure. No cache that it has seen will be used again."""

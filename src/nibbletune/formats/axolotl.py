@@ -7,6 +7,7 @@ from typing import Any
 from nibbletune.errors import NibbletuneError, log
 from nibbletune.formats.axolotl_datasets import data_settings, end_tokens
 from nibbletune.formats.axolotl_keys import RENAMED, check_keys, not_implemented
+from nibbletune.formats.axolotl_rl import as_chat_sets, objective_settings, prompts_in_a_step
 
 _ADAPTER_SETTINGS = {"rank", "alpha", "dropout", "targets", "target_parameters", "modules_to_save"}
 _ADAPTER_SETTINGS |= {"rslora", "method", "init", "loftq_iters"}
@@ -41,7 +42,11 @@ def translate(given: dict[str, Any], processes: int) -> Translation:
     given = {key: value for key, value in given.items() if _NONE.get(key, ()) != value}
     settings = _DEFAULTS | {RENAMED[key]: value for key, value in given.items() if key in RENAMED}
     settings |= _quantization(given) | _adapter(given) | _steps(given, processes)
-    settings |= data_settings(given)
+    settings |= objective_settings(given)
+    given, columns = as_chat_sets(given) if given.get("rl") else (given, {})
+    settings |= data_settings(given) | columns
+    if "batch_size" in settings:
+        settings["batch_size"] = prompts_in_a_step(settings["batch_size"], settings)
     if given.get("float32"):
         settings["dtype"] = "float32"
     settings["shard"] = bool(given.get("fsdp") or given.get("fsdp_config")) and processes > 1

@@ -52,7 +52,7 @@ _TRANSLATED = _Names(
     fsdp fsdp_config context_parallel_size sequence_parallel_degree tensor_parallel_size use_ray
     ray_num_workers
     use_tensorboard use_mlflow use_wandb wandb_project wandb_mode use_comet comet_online
-    use_swanlab swanlab_mode use_trackio"""
+    use_swanlab swanlab_mode use_trackio rl rl_beta dpo_beta trl"""
 )
 
 # These choose how the same loss is computed, up to rounding, or where it is logged.
@@ -76,7 +76,8 @@ _PROCESSES = """local_rank world_size device device_map ddp ddp_* deepspeed fsdp
 _BATCHING = """pad_to_sequence_len pad_to_multiple_of eval_sample_packing eval_batch_size
     group_by_length batch_flattening multipack_real_batches sample_packing_* dataloader_*
     dataset_prepared_path dataset_processes dataset_num_proc dataset_keep_in_memory
-    num_dataset_shards_to_save skip_prepare_dataset remove_unused_columns"""
+    num_dataset_shards_to_save skip_prepare_dataset remove_unused_columns
+    vllm precompute_ref_log_probs"""
 _LOADING = """model_type type_of_model tokenizer_type tokenizer_use_fast processor_type
     is_*_derived_model freeze_mm_modules lora_fan_in_fan_out resize_token_embeddings_to_32x
     trust_remote_code hf_use_auth_token strict debug"""
@@ -109,16 +110,18 @@ _ONLY: dict[str, tuple[Any, ...]] = {  # what is done here in any case
     "train_on_eos": ("turn",),
     "metric_for_best_model": ("eval_loss", "loss"),
     "greater_is_better": (False,),
+    "kto_desirable_weight": (1,),
+    "kto_undesirable_weight": (1,),
+    "dpo_label_smoothing": (0,),
     "hub_revision": ("main",),
 }
 
 # Keys that change what is learnt or written, and what to do about each.
 _FIXES = {
-    """rl trl vllm ebft rl_beta dpo_* kto_* orpo_alpha cpo_alpha rpo_alpha simpo_gamma
-    max_prompt_len precompute_ref_log_probs kd_*""": (
-        "Training is supervised. To learn from the good answers alone, remove it and give those "
-        "as the data."
+    "ebft dpo_* kto_* orpo_alpha cpo_alpha rpo_alpha simpo_gamma max_prompt_len": (
+        "Remove it to train with the plain loss."
     ),
+    "kd_*": "Remove it, and pass the teacher as --teacher.",
     "reward_model process_reward_model center_rewards_coefficient num_labels": (
         "To learn labels or scores, use train --task classify or regress."
     ),
@@ -188,7 +191,7 @@ def check_keys(given: dict[str, Any]) -> None:
         if key in _TRANSLATED:
             continue
         if key in _ONLY:
-            if _as_number(value) not in _ONLY[key]:
+            if as_number(value) not in _ONLY[key]:
                 faults[f"{key} can only be {_ONLY[key][0]}. Remove it to train with that."] = []
         elif refused := _refusal(key, value, given):
             what, fix = refused
@@ -255,6 +258,10 @@ def _changes_nothing(key: str, value: Any, given: dict[str, Any]) -> bool:
             return isinstance(value, dict) and set(value) == {"use_cache"}
         case "model_quantization_config" | "model_quantization_config_kwargs":
             return given.get("model_quantization_config_kwargs") == {"dequantize": True}
+        case "dpo_padding_free" | "dpo_use_liger_kernel" | "dpo_use_logits_to_keep":
+            return True
+        case "dpo_loss_type":
+            return value in ("sigmoid", ["sigmoid"])
         case "llama4_linearized_experts":  # only axolotl's own copies store their experts so
             return "linearized" not in str(given.get("base_model")).lower()
         case "unfrozen_parameters" if isinstance(value, list):
@@ -264,7 +271,7 @@ def _changes_nothing(key: str, value: Any, given: dict[str, Any]) -> bool:
     return False
 
 
-def _as_number(value: Any) -> Any:
+def as_number(value: Any) -> Any:
     """YAML reads 1e-8 as text."""
     try:
         return float(value) if isinstance(value, str) else value

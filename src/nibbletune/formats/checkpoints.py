@@ -12,6 +12,7 @@ from pathlib import Path
 from nibbletune.formats import atomic, run
 
 OPTIMIZER_FILE = "optimizer.safetensors"
+OBJECTIVE_FILE = "objective.json"
 NEXT_METRICS_FILE = "step-metrics.jsonl"  # of a run that is to replace another
 _CHECKSUMS_FILE = "checksums.json"
 _NAME = re.compile(r"step-(?P<step>\d{6,})(?:-attempt-(?P<attempt>\d+))?")

@@ -18,6 +18,7 @@ PROCESSOR_FILES = (
 _RESULT_FILES = (
     run.RECORD_FILE,
     run.METRICS_FILE,
+    run.REFERENCE_FILE,
     file_names.ADAPTER_CONFIG,
     "adapter_model.*",
     file_names.DIFFUSERS_WEIGHTS,

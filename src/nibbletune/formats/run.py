@@ -15,6 +15,7 @@ from nibbletune.formats.prompting import Prompting
 
 RECORD_FILE = "nibbletune.json"
 METRICS_FILE = "metrics.jsonl"
+REFERENCE_FILE = "reference.safetensors"
 BASE_FOLDER = "base"
 CHECKPOINTS_FOLDER = "checkpoints"
 FORMAT_VERSION = 1
@@ -113,6 +114,7 @@ class Progress(BaseModel):
     latest: ScoreRecord | None = None
     best: ScoreRecord | None = None
     scores_since_best: int = 0
+    reference_checksum: str | None = None  # of REFERENCE_FILE, if the objective keeps one
 
 
 class RunRecord(BaseModel):
@@ -155,6 +157,11 @@ def owns_its_base(folder: Path) -> bool:
     except NibbletuneError:
         return False
     return bool(record and record.own_base)
+
+
+def keeps_reference(folder: Path) -> bool:
+    record = read_record(folder)
+    return bool(record and record.progress and record.progress.reference_checksum)
 
 
 def require_room_for_base(folder: Path) -> None:

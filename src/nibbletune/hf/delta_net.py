@@ -58,7 +58,13 @@ def fused_delta_net(
     error = (fused(x, (_PROBE_TOKENS,)) - expected).norm() / expected.norm()
     if not error <= max(4 * torch.finfo(dtype).eps, 1e-4):
         return None
-    return lambda hidden_states, **_: fused(hidden_states, lengths())
+    own = mixer.forward
+
+    def forward(hidden_states: torch.Tensor, **options: Any) -> Any:
+        sizes = lengths()
+        return fused(hidden_states, sizes) if sizes else own(hidden_states, **options)
+
+    return forward
 
 
 class _Fused:

@@ -91,6 +91,21 @@ def why_not_packed(model: Any) -> str | None:
 
 
 @torch.no_grad()
+def shares_beginnings(model: Any) -> bool:
+    """Whether an example comes out the same if it takes its first tokens from the one before it.
+
+    The model must have packed attention.
+    """
+    tokens = probe_tokens(model)
+    row = torch.cat([tokens, tokens[:2], tokens[5:]])
+    try:
+        logits = run_packed(model, row, (5, 3, 5), (0, 2, 0)).logits[0]
+    except CannotPack:
+        return False
+    return close(logits[5:8], logits[10:], model.dtype)
+
+
+@torch.no_grad()
 def require_causal(model: Any) -> None:
     tokens = probe_tokens(model)[:FEW_TOKENS]
     changed = torch.cat([tokens[:1], tokens[1:] + 1])

@@ -1,14 +1,17 @@
 """Running some of a model's layers again in the backward pass, instead of keeping their insides."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from nibbletune.hf.attention import with_these_lengths
+from nibbletune.hf.attention import in_this_row
+from nibbletune.hf.forwards import forward_replaced
 from nibbletune.hf.towers import text_model
 from nibbletune.kernels.recompute import without_recipes
 
@@ -21,17 +24,15 @@ def repeated_layers(model: Any) -> list[nn.Module]:
 @contextmanager
 def recomputing(model: Any, count: int) -> Iterator[None]:
     """The first layers: by the time that they run again, the later ones' memory is free."""
-    layers = [vars(layer) for layer in repeated_layers(model)[:count]]
-    switches = {"gradient_checkpointing": True, "_gradient_checkpointing_func": _checkpointed}
-    for attributes in layers:
-        attributes.update(switches)
-    try:
+    # transformers' own switch needs training mode, which would bring dropout with it.
+    with ExitStack() as undo:
+        for layer in repeated_layers(model)[:count]:
+            undo.enter_context(forward_replaced(layer, partial(_checkpointed, layer.forward)))
         yield
-    finally:
-        for attributes in layers:
-            for name in switches:
-                del attributes[name]
 
 
-def _checkpointed(forward: Callable[..., Any], *inputs: Any) -> Any:
-    return checkpoint(without_recipes()(with_these_lengths(forward)), *inputs, use_reentrant=False)
+def _checkpointed(forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*inputs, **options)
+    again = without_recipes()(in_this_row(partial(forward, **options)))
+    return checkpoint(again, *inputs, use_reentrant=False)

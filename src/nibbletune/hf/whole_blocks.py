@@ -15,7 +15,7 @@ from torch import nn
 
 from nibbletune import kernels
 from nibbletune.hf import probes
-from nibbletune.hf.attention import run_packed
+from nibbletune.hf.attention import is_packed, run_packed
 from nibbletune.hf.forwards import forward_replaced
 from nibbletune.hf.recomputation import repeated_layers
 from nibbletune.hf.watch import Watch, watching
@@ -53,7 +53,7 @@ def _probe(model: Any, backend: CpuKernels) -> dict[nn.Module, Callable[..., Any
             expected = forward(*args, **kwargs)
         run = len(args) == 1 and torch.is_tensor(expected) and _as_one_call(backend, watch, kwargs)
         if callable(run) and torch.equal(run(*args, **kwargs), expected):
-            found[layer] = partial(_forward, layer, run, forward)
+            found[layer] = partial(_forward, run, forward)
         return expected
 
     with ExitStack() as undo, torch.random.fork_rng([]), torch.enable_grad():
@@ -90,17 +90,12 @@ def _as_one_call(backend: CpuKernels, watch: Watch, options: dict[str, Any]) -> 
     block = WholeBlock(backend.library, DecoderBlock(groups, gains, eps, gate["activation"]))
 
     def run(x: torch.Tensor, *, attention_mask: Any, position_embeddings: Any, **_: Any) -> Any:
-        own = replace(pattern, lengths=attention_mask.lengths, window=attention_mask.window)
         cos, sin = position_embeddings
-        return block(x, cos, sin, own)
+        return block(x, cos, sin, replace(pattern, **vars(attention_mask)))
 
     return run
 
 
-def _forward(layer: Any, whole: Any, by_parts: Any, x: torch.Tensor, **options: Any) -> Any:
-    if eight_bit_trial.current.get():  # it must see each product
-        return by_parts(x, **options)
-    # transformers recomputes inside the class's forward, which this one stands in for.
-    if layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
-        return layer._gradient_checkpointing_func(partial(whole, **options), x)
-    return whole(x, **options)
+def _forward(whole: Any, by_parts: Any, x: torch.Tensor, **options: Any) -> Any:
+    # The trial must see each product.
+    return (whole if is_packed() and not eight_bit_trial.current.get() else by_parts)(x, **options)

@@ -1,23 +1,27 @@
 """The eval job: a model's loss on some data, and its task's metrics."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from nibbletune.data.columns import Columns
 from nibbletune.data.data_sets import DataSets
-from nibbletune.data.examples import Examples
 from nibbletune.errors import NibbletuneError, log, muted
+from nibbletune.formats import reference
 from nibbletune.hf import vocabulary
 from nibbletune.hf.quant_config import QuantConfig
 from nibbletune.jobs.divergence import divergence
 from nibbletune.jobs.frozen_model import Loader
 from nibbletune.jobs.matching import count_answers, match_answers
+from nibbletune.jobs.scoring import objective_for_scoring
 from nibbletune.models.sources import Source, StrPath, resolve
 from nibbletune.objectives.objective import Score
-from nibbletune.objectives.table import OBJECTIVES
+from nibbletune.objectives.reference import Reference
+from nibbletune.objectives.table import SUPERVISED, for_task
 from nibbletune.processes import ONE_PROCESS
-from nibbletune.settings import given_data_sets
+from nibbletune.settings import ObjectiveSettings, given_data_sets
 from nibbletune.tasks.reader import Reader
 from nibbletune.tasks.table import choose_task, require_trained
 from nibbletune.tasks.task import Task
@@ -40,6 +44,7 @@ class Evaluation:
     task: str = ""
     metrics: dict[str, Any] = field(default_factory=dict)
     base: dict[str, float | None] | None = None  # the loss and metrics without a run's adapter
+    objective: str = SUPERVISED
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -59,6 +64,10 @@ def evaluate(
     data: Any,
     *,
     task: str | None = None,
+    objective: str | None = None,
+    reward: Any = None,
+    chosen_column: str | None = None,
+    rejected_column: str | None = None,
     quant: Any = None,
     generate: bool = False,
     max_new_tokens: int = 256,
@@ -72,9 +81,18 @@ def evaluate(
     **columns: str | None,
 ) -> Evaluation:
     """Scores a model or a run on held-out data. The arguments are the flags of `eval`."""
-    source, data, named = resolve(model), given_data_sets(data), Columns.from_options(columns)
-    kind = choose_task(source, task, DataSets(data, named, encoding, held_out=True))
+    source, data = resolve(model), given_data_sets(data)
+    flags = {**Columns.checked(columns), "task": task, "encoding": encoding}
+    settings = ObjectiveSettings(
+        objective=objective,
+        reward=reward,
+        chosen_column=chosen_column,
+        rejected_column=rejected_column,
+    )
+    named, judge = objective_for_scoring(source, settings, flags, data, max_new_tokens)
+    kind = choose_task(source, judge.task or task, DataSets(data, named, encoding, held_out=True))
     chosen = require_trained(kind, source)
+    judge = for_task(judge, chosen)
     other = resolve(against) if against else None
     shared_words = _words_in_common(chosen, source, other, against) if other else math.inf
     reader = Reader.of(
@@ -82,22 +100,30 @@ def evaluate(
     )
     if reader.asking.system:
         log.warning("Rows without a system prompt get the one that the model was trained with.")
-    read = reader.read(data, held_out=True)
+    read = replace(reader, layout=judge).read(data, held_out=True)
     if read.highest_token >= shared_words:
         raise NibbletuneError(f"The data uses an added token, which --against {against} lacks.")
 
+    plain = read.examples
+    if judge.task and (generate or other):
+        plain = plain.changed(judge.plain)
     if generate:
-        count_answers(chosen, read.examples)
+        count_answers(chosen, plain)
 
     def measure(model: Any) -> Score:
-        score = _score(chosen, model, read.examples)
+        with judge.attached(chosen, model, None), chosen.runner(model) as runner:
+            score = judge.score(chosen, runner, read.examples, ONE_PROCESS, shown=True)
         if not (generate and math.isfinite(score.loss)):
             return score
-        matched = match_answers(chosen, model, reader.tokenizer, read.examples, max_new_tokens)
+        matched = match_answers(chosen, model, reader.tokenizer, plain, max_new_tokens)
         return replace(score, metrics=score.metrics | matched)
 
     load = Loader.of(chosen, device, dtype)
     loaded = load(source, quant)
+    began = None
+    if judge.needs_reference:  # which remembers what the first model gives
+        judge.reference = Reference()
+        began = _as_it_began(source, loaded, load, measure)
     score = measure(loaded)
     if not math.isfinite(score.loss):
         raise NibbletuneError(f"The loss is not finite in {loaded.dtype}. Try --dtype float32.")
@@ -110,9 +136,10 @@ def evaluate(
         score.metrics.get("macro_f1"),
         task=chosen.name,
         metrics=score.metrics,
+        objective=judge.name,
     )
     if other:
-        kl, agreement = divergence(chosen, loaded, load(other), read.examples)
+        kl, agreement = divergence(chosen, loaded, load(other), plain)
         if not math.isfinite(kl):
             raise NibbletuneError(
                 f"{against} is not finite in {loaded.dtype}. Try --dtype float32."
@@ -120,6 +147,8 @@ def evaluate(
         result = replace(result, kl_divergence=kl, top1_agreement=agreement)
     if not (base and source.adapter):
         return result
+    if judge.needs_reference:
+        return replace(result, base={"loss": began.loss, **began.figures} if began else None)
     if source.record and source.record.own_base:
         words = loaded.config.get_text_config().vocab_size
         del loaded
@@ -133,9 +162,21 @@ def evaluate(
     return replace(result, base={"loss": loss, **score.figures})
 
 
-def _score(task: Task, model: Any, examples: Examples) -> Score:
-    with task.runner(model) as runner:
-        return OBJECTIVES[task.objective].score(task, runner, examples, ONE_PROCESS, shown=True)
+def _as_it_began(
+    source: Source, model: Any, load: Loader, measure: Callable[[Any], Score]
+) -> Score | None:
+    """Of the reference that the run kept or, if it kept none, of the base."""
+    if not source.adapter:
+        log.warning("The model has no adapter, and so no reference to measure rewards against.")
+        return None
+    if tensors := reference.read(source.adapter):
+        with muted():  # the notes will come again
+            return Reference(tensors).run(model, partial(measure, model))
+    if source.record and source.record.own_base:
+        original = _original(source, load, model.config.get_text_config().vocab_size)
+        return original and measure(original)
+    with model.disable_adapter(), muted():
+        return measure(model)
 
 
 def _original(source: Source, load: Loader, words: int) -> Any:

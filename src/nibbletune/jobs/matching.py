@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from nibbletune.data.answers import THOUGHT_TAG
+from nibbletune.data.answers import after_thoughts
 from nibbletune.data.examples import Example, Examples
 from nibbletune.decoding.style import Style
 from nibbletune.errors import NibbletuneError, log
@@ -45,10 +45,15 @@ def match_answers(
             for found in predictor(
                 [[Example.of(e.prompt, [False] * len(e.prompt))] for e in batch]
             ):
-                texts[found.row], cut = _final(found.values["prediction"]), cut + found.is_cut
+                texts[found.row], cut = (
+                    after_thoughts(found.values["prediction"]),
+                    cut + found.is_cut,
+                )
                 bar.advance()
             for place, (prompt, answer, text) in enumerate(batch):
-                expected = _final(text or tokenizer.decode(answer, skip_special_tokens=True))
+                expected = after_thoughts(
+                    text or tokenizer.decode(answer, skip_special_tokens=True)
+                )
                 right += texts[place] == expected
                 if expected.startswith(("{", "[")) and _is_json(expected):
                     valid.append(_is_json(texts[place]))
@@ -65,10 +70,6 @@ def match_answers(
 
 def _exchanges(task: WritingTask, examples: Examples) -> Iterator[Answered]:
     return (exchange for example in examples for exchange in task.exchanges(example))
-
-
-def _final(text: str) -> str:
-    return text[max((tag.end() for tag in THOUGHT_TAG.finditer(text)), default=0) :].strip()
 
 
 def _is_json(text: str) -> bool:

@@ -1,6 +1,6 @@
 """The preview job: examples as the model sees them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from typing import Any
 
@@ -8,8 +8,9 @@ from nibbletune.data.columns import Columns
 from nibbletune.data.data_sets import DataSets
 from nibbletune.data.examples import Example
 from nibbletune.models.sources import StrPath, resolve
+from nibbletune.objectives.table import choose_objective, defaults_for, split_columns
 from nibbletune.progress import say
-from nibbletune.settings import given_data_sets
+from nibbletune.settings import ObjectiveSettings, given_data_sets
 from nibbletune.tasks.reader import Reader
 from nibbletune.tasks.table import choose_task
 
@@ -22,6 +23,7 @@ class Shown:
     supervised: str  # the trained parts, joined; or another answer, such as a label
     trained: list[tuple[int, int]]  # where those parts are in the text
     tokens: int
+    caption: str = ""  # such as "chosen", where a row has more than an answer
 
 
 def preview(
@@ -30,23 +32,41 @@ def preview(
     *,
     rows: int = 3,
     task: str | None = None,
+    objective: str | None = None,
+    chosen_column: str | None = None,
+    rejected_column: str | None = None,
     template: str | None = None,
     max_length: int | None = None,
     encoding: str | None = None,
     **columns: str | None,
 ) -> list[Shown]:
     """The first `rows` examples of each data set. Loads no weights."""
-    source, data, named = resolve(model), given_data_sets(data), Columns.from_options(columns)
-    sets = DataSets(data, named, encoding)
-    chosen = choose_task(source, task, sets).for_training(source, sets)
-    if not task:
+    source, data = resolve(model), given_data_sets(data)
+    settings = ObjectiveSettings(
+        objective=objective, chosen_column=chosen_column, rejected_column=rejected_column
+    )
+    flags = {**Columns.checked(columns), "task": task, "encoding": encoding}
+    kind = choose_objective(source, settings, flags, data)
+    defaults_for(kind, settings)
+    named, own = split_columns(kind, flags)
+    sets, layout = DataSets(data, named, encoding), kind(settings, own)
+    chosen = choose_task(source, kind.task or task, sets).for_training(source, sets)
+    if kind.task and not objective:
+        say(f"The objective is {kind.name}; --objective chooses another.")
+    elif not (task or kind.task):
         say(f"The task is {chosen.name}; --task chooses another.")
     reader = Reader.of(source, named, max_length, chosen, template, encoding=encoding)
+    reader = replace(reader, layout=layout)
     read = reader.read(data, may_add_tokens=True, most_rows=max(rows, _ROWS_CHECKED))
     shown, first = [], 0
     for tally in read.tallies:
         indices = islice(range(first, first + tally.examples), rows)
-        shown += [_show(read.examples[index], reader) for index in indices]
+        for example in map(read.examples.__getitem__, indices):
+            if captions := layout.captions(example):
+                parts = zip(example.parts(), captions, strict=True)
+                shown += [replace(_show(part, reader), caption=text) for part, text in parts]
+            else:
+                shown.append(_show(example, reader))
         first += tally.examples
     return shown
 

@@ -8,7 +8,8 @@ from pydantic import ValidationError
 
 from nibbletune.data.readers import text_file
 from nibbletune.errors import NibbletuneError, suggestion
-from nibbletune.formats import axolotl
+from nibbletune.formats import axolotl, file_names
+from nibbletune.objectives.rewards import is_code
 from nibbletune.settings import ALTERNATIVES, TrainConfig
 
 
@@ -36,6 +37,12 @@ def read_recipe(path: Path, flags: dict[str, Any]) -> TrainConfig:
             raise
         name, message = axolotl.their_name(key) if theirs else key, fault["msg"]
         raise NibbletuneError(f"{path}: {name}: {message.removeprefix('Value error, ')}") from None
+    code = [] if "reward" in flags else list(filter(is_code, config.reward or ()))
+    if code and (path.resolve().parent / file_names.ADAPTER_CONFIG).exists():
+        raise NibbletuneError(
+            f"{path} came with a run, and its reward {code[0]} is code. That runs only if you name "
+            "it yourself, with --reward FILE.py:FUNCTION."
+        )
     if theirs:
         from nibbletune.jobs.recipe_fitting import fit_to_model  # which imports torch
 

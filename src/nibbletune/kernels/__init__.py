@@ -1,6 +1,6 @@
 """The maths: a PyTorch reference for every operation, and faster backends tested against it."""
 
-from nibbletune.kernels.cross_entropy import linear_cross_entropy
+from nibbletune.kernels.cross_entropy import linear_cross_entropy, wide_logits
 from nibbletune.kernels.dispatch import backend_for, cpu_multiplies_bfloat16
 from nibbletune.kernels.linear import Projector, project
 from nibbletune.kernels.operands import (
@@ -28,4 +28,5 @@ __all__ = [
     "project",
     "recomputable",
     "sent",
+    "wide_logits",
 ]

@@ -92,6 +92,7 @@ class Attention(ctypes.Structure):
         softcap=c_float,
         causal=c_int32,
         dropout=Dropout,
+        shared=POINTER(c_int64),
     )
 
 
@@ -315,6 +316,10 @@ def heads(tensor: torch.Tensor) -> Heads:
 
 def operand(weight: torch.Tensor | Packed) -> Matrix:
     return packed_matrix(weight, *weight.shape) if isinstance(weight, Packed) else matrix(weight)
+
+
+def counts(values: Sequence[int]) -> ctypes.Array[c_int64] | None:
+    return (c_int64 * len(values))(*values) if values else None
 
 
 def spans(lengths: Sequence[int]) -> Spans:

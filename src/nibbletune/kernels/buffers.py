@@ -45,6 +45,10 @@ class Pool:
         finally:
             _current.pool = None
 
+    def release(self) -> None:
+        """Between passes, for other work that needs the memory."""
+        self._slabs, self._free = [], defaultdict(list)
+
     def take(self, size: int) -> memoryview:
         free = self._free[size]
         slab, start = free.pop() if free else self._carve(size)  # the latest is the warmest

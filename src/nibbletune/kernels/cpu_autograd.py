@@ -17,7 +17,8 @@ def attention_settings(pattern: AttentionPattern, heads: int, groups: int) -> ab
     """For causal attention, and with no tensors yet."""
     spans = abi.spans(pattern.lengths)
     # Heads that share keys share the work of unpacking them, unless that leaves threads idle.
-    enough = spans.examples * groups >= _TASKS_PER_THREAD * torch.get_num_threads()
+    apart = pattern.shared.count(0) or spans.examples
+    enough = apart * groups >= _TASKS_PER_THREAD * torch.get_num_threads()
     return abi.Attention(
         bounds=spans.bounds,
         examples=spans.examples,
@@ -26,6 +27,7 @@ def attention_settings(pattern: AttentionPattern, heads: int, groups: int) -> ab
         scale=pattern.scale,
         softcap=pattern.softcap or 0,
         causal=True,
+        shared=abi.counts(pattern.shared),
     )
 
 

@@ -78,7 +78,7 @@ class NativeDecoder:
         self, library: abi.Library, decoder: Decoder, dtype: torch.dtype, narrowest: int | None
     ) -> None:
         self._library, self._decoder, self._narrowest = library, decoder, narrowest
-        self._owned: list[object] = []
+        self._given_dtype, self._owned = dtype, list[object]()
         groups = [group for layer in decoder.layers for group in layer.groups]
         self.in_integers = any(map(self._suits_integers, groups))
         self._dtype = torch.float32 if self.in_integers else dtype
@@ -98,6 +98,10 @@ class NativeDecoder:
     @property
     def bytes_per_token(self) -> int:
         return self._values_per_token * self._cache_dtype.itemsize
+
+    def renewed(self) -> "NativeDecoder":
+        """With the adapter's present values. The frozen weights' codes are not made again."""
+        return NativeDecoder(self._library, self._decoder, self._given_dtype, self._narrowest)
 
     def __call__(
         self, embeddings: torch.Tensor, runs: Sequence[tuple[Pages, int, bool]]

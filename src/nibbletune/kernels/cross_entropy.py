@@ -38,6 +38,26 @@ def linear_cross_entropy(
     return _LinearCrossEntropy.apply(hidden, weight, bias, targets, transform, wants_grad)
 
 
+def wide_logits(
+    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    """A frozen head's, in at least float32. In 16 bits they would be up to 0.06 off."""
+    return _WideLogits.apply(hidden, weight, bias)
+
+
+class _WideLogits(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+        ctx.weight, ctx.dtype = weight, hidden.dtype
+        dtype = torch.promote_types(hidden.dtype, torch.float32)
+        return backend_for(hidden).matmul([Term(hidden, weight, True)], bias=bias, dtype=dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return backend_for(grad).matmul([Term(grad.to(ctx.dtype), ctx.weight)]), None, None
+
+
 def _losses_and_gradients(
     hidden: torch.Tensor,
     weight: torch.Tensor,

@@ -105,13 +105,25 @@ class Projection(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionPattern:
-    """Attention within each of the examples that lie end to end in a row."""
+    """Attention within each of the examples that lie end to end in a row.
+
+    With `shared`, each example begins with that many first tokens of the one before it. Those are
+    in the row only once, and `lengths` leaves them out.
+    """
 
     lengths: tuple[int, ...]
     scale: float
     window: int | None = None  # keys that a query sees, its own included
     softcap: float | None = None
     dropout: float = 0.0
+    shared: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        most = 0  # native code trusts these
+        for count, length in zip(self.shared, self.lengths, strict=bool(self.shared)):
+            if not 0 <= count <= most:
+                raise ValueError(f"An example cannot share {count} tokens with one of {most}.")
+            most = count + length
 
 
 class DecoderBlock(NamedTuple):
@@ -152,6 +164,9 @@ class LogitTransform:
         if self.scale != 1:
             logits = logits * self.scale
         return (logits / self.softcap).tanh() * self.softcap if self.softcap else logits
+
+    def divided_by(self, temperature: float) -> "LogitTransform":
+        return LogitTransform(self.scale / temperature, self.softcap and self.softcap / temperature)
 
     def slope(self, transformed: torch.Tensor) -> torch.Tensor | float:
         if self.softcap:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
-from nibbletune.kernels import codebooks, delta_rule, eight_bit
+from nibbletune.kernels import codebooks, delta_rule, eight_bit, sharing
 from nibbletune.kernels.dropout import Dropout
 from nibbletune.kernels.eight_bit import FEWEST_ROUTED_ROWS
 from nibbletune.kernels.operands import (
@@ -204,6 +204,8 @@ class Reference:
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, pattern: AttentionPattern
     ) -> torch.Tensor:
         """Takes and returns [tokens, heads, width]. Keys and values may have fewer heads."""
+        if pattern.shared:
+            return sharing.attend_apart(self.attention, query, key, value, pattern)
         group = query.shape[1] // key.shape[1]
         key, value = (part.repeat_interleave(group, dim=1) for part in (key, value))
         parts = (

@@ -173,6 +173,8 @@ def find_adapter(name: StrPath, **hub_options: Any) -> Path | None:
         return None
     for file in (peft.WEIGHTS_FILE, run.RECORD_FILE, *_TOKENIZER_FILES):
         fetch(file)
+    if not Path(name).is_dir() and run.keeps_reference(Path(config).parent):
+        fetch(run.REFERENCE_FILE)
     if not Path(name).is_dir() and run.owns_its_base(Path(config).parent):
         options = {key: value for key, value in hub_options.items() if key != "subfolder"}
         pattern = Path(hub_options.get("subfolder", ""), run.BASE_FOLDER, "*").as_posix()

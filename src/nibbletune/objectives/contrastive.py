@@ -13,7 +13,8 @@ from torch.nn import functional
 
 from nibbletune.data.examples import Example, Examples
 from nibbletune.kernels import sent
-from nibbletune.objectives.objective import Score, own_passes
+from nibbletune.objectives.objective import Objective, Score
+from nibbletune.objectives.passes import own_passes
 from nibbletune.processes import ONE_PROCESS, Processes
 from nibbletune.progress import progress_bar
 from nibbletune.tasks.task import Outcome, Runner, Task
@@ -147,3 +148,11 @@ def score(
             outcomes.append(Outcome((len(outcomes), 1), texts.places[candidate], loss))
     loss = sum(outcome.loss for outcome in outcomes) / len(outcomes)
     return Score(loss, len(outcomes), task.metrics(outcomes, examples), outcomes)
+
+
+class Contrastive(Objective):
+    name, task = "supervised", None
+    accumulate_gradients, score = staticmethod(accumulate_gradients), staticmethod(score)
+
+
+OBJECTIVE = Contrastive

@@ -5,13 +5,12 @@ import time
 import torch
 
 from nibbletune.data.examples import Example, Examples
-from nibbletune.objectives.objective import Score, own_passes
+from nibbletune.objectives.objective import Objective, Score
+from nibbletune.objectives.passes import TOKENS_SORTED_AT_ONCE, own_passes
 from nibbletune.processes import ONE_PROCESS, Processes
 from nibbletune.progress import progress_bar
 from nibbletune.tasks.packing import fill_in_order
 from nibbletune.tasks.task import Outcome, Runner, Task
-
-_TOKENS_SORTED_AT_ONCE = 1 << 15
 
 
 def accumulate_gradients(
@@ -45,7 +44,7 @@ def score(
     judged = list[tuple[int, Outcome]]()
     shown = shown and processes.world_size == 1
     with progress_bar("eval", int(examples.lengths.sum()), shown=shown) as bar:
-        for indices in fill_in_order(examples.lengths, _TOKENS_SORTED_AT_ONCE):
+        for indices in fill_in_order(examples.lengths, TOKENS_SORTED_AT_ONCE):
             share = [examples[index] for index in indices]
             index_of = dict(zip(map(id, share), indices, strict=True))
             for group, weight in own_passes(runner, share, processes):
@@ -61,3 +60,11 @@ def score(
     by_index = {index: Outcome(*outcome) for part in parts for index, outcome in part}
     outcomes = [by_index[index] for index in sorted(by_index)]
     return Score(sum(totals) / sum(counts), sum(counts), task.metrics(outcomes, examples), outcomes)
+
+
+class Supervised(Objective):
+    name, task = "supervised", None
+    accumulate_gradients, score = staticmethod(accumulate_gradients), staticmethod(score)
+
+
+OBJECTIVE = Supervised

@@ -11,6 +11,7 @@ from nibbletune.data.encoding import SEPARATOR, NeedsSeparator, NeedsTemplate
 from nibbletune.data.examples import Examples, Store
 from nibbletune.data.preparation import Tally, prepare
 from nibbletune.data.records import Records
+from nibbletune.data.row_encoder import RowEncoder
 from nibbletune.data.templates import ALPACA_INPUT, ALPACA_TEMPLATE, PLAIN, template_for
 from nibbletune.errors import NibbletuneError, log, muted
 from nibbletune.formats.prompting import Prompting
@@ -38,6 +39,18 @@ class Data:
         return set().union(*(tally.vocabulary for tally in self.tallies))
 
 
+class Layout:
+    """How rows become examples. This is the task's own way, and an objective may have another."""
+
+    def records(self, data: Any, columns: Columns, **options: Any) -> Records:
+        return Records(data, columns, **options)
+
+    def encoder(self, reader: "Reader", prompting: Prompting) -> RowEncoder:
+        return reader.task.encoder(
+            reader.tokenizer, reader.max_length, prompting, on_inputs=reader.on_inputs
+        )
+
+
 @dataclass(frozen=True)
 class Reader:
     tokenizer: Any
@@ -48,6 +61,7 @@ class Reader:
     asking: Prompting = field(default_factory=lambda: Prompting(today=date.today()))
     on_inputs: bool = False  # prompts are trained on too
     encoding: str | None = None
+    layout: Layout = field(default_factory=Layout)
 
     @classmethod
     def of(
@@ -148,9 +162,7 @@ class Reader:
     def _prepared(
         self, data: list[Records], asking: Prompting, store: Store, most_rows: int | None
     ) -> Data:
-        encoder = self.task.encoder(
-            self.tokenizer, self.max_length, asking, on_inputs=self.on_inputs
-        )
+        encoder = self.layout.encoder(self, asking)
         options: dict[str, Any] = {"max_length": self.max_length, "most_rows": most_rows}
         tallies = [
             prepare(each, encoder, store, tokenizer=self.tokenizer, **options) for each in data
@@ -171,4 +183,6 @@ class Reader:
     def _records(self, data: Any, columns: Columns, *, held_out: bool) -> Records:
         legacy = self.asking.legacy
         columns = self.task.columns(columns, legacy=legacy)
-        return Records(data, columns, held_out=held_out, encoding=self.encoding, legacy=legacy)
+        return self.layout.records(
+            data, columns, held_out=held_out, encoding=self.encoding, legacy=legacy
+        )

@@ -32,7 +32,7 @@ from nibbletune.kernels import LogitTransform, sent
 from nibbletune.models.sources import Source
 from nibbletune.tasks.padded import PaddedRunner, padded_inputs
 from nibbletune.tasks.task import Fit
-from nibbletune.tasks.token_loss import head_loss, summed_cross_entropy
+from nibbletune.tasks.token_loss import cross_entropies, head_losses
 from nibbletune.tasks.writing import Answered, WritingTask
 
 _PADDING = -100  # among labels
@@ -113,9 +113,10 @@ class _Runner(PaddedRunner):
         places, targets = (sent(t, self.model.device) for t in (places, labels.flatten()[places]))
         run = partial(self.model, **inputs)
         if not self.ends_with_its_head:
-            return summed_cross_entropy(run().logits.flatten(0, 1)[places], targets)
+            return cross_entropies(run().logits.flatten(0, 1)[places], targets).sum()
         hidden = probes.head_input(self.model, run).flatten(0, -2)[places]
-        return head_loss(self.model.get_output_embeddings(), hidden, targets, LogitTransform())
+        head = self.model.get_output_embeddings()
+        return head_losses(head, hidden, targets, LogitTransform()).sum()
 
     def run_tokens(self, tokens: torch.Tensor) -> torch.Tensor:
         return self([_halves(tokens)])

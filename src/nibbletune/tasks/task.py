@@ -53,6 +53,10 @@ class Runner(ABC):
     def passes(self, examples: Sequence[Example]) -> list[list[Example]]:
         """Groups that run through the model at once."""
 
+    def limited_to(self, tokens: int, shared: int) -> Self:
+        """With passes of at most `tokens`, beside a `shared` beginning if it can run that once."""
+        return replace(self, tokens_per_pass=min(self.tokens_per_pass, tokens))
+
     def excerpt(self, example: Example, tokens: int) -> Example:
         """For a quick trial: about that many of its tokens, if the task can cut it."""
         return example

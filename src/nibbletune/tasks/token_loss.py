@@ -1,10 +1,10 @@
 """The language-model loss of some examples, by the fastest route that is right for the model."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -21,7 +21,8 @@ from nibbletune.hf.delta_net import no_advice_to_install_kernels
 from nibbletune.hf.swaps import dropout_in_frozen_attention, fused_modules
 from nibbletune.hf.whole_blocks import whole_blocks
 from nibbletune.kernels.reference import widened
-from nibbletune.tasks.packing import Pack, split_into_passes
+from nibbletune.kernels.sharing import rows_at
+from nibbletune.tasks.packing import Pack, split_into_passes, split_sharing
 from nibbletune.tasks.task import Runner
 
 _TOKENS_AT_ONCE = 128
@@ -35,21 +36,58 @@ class SummedLoss(Runner):
     """
 
     transform: kernels.LogitTransform | None
+    shares: bool = False  # whether a beginning that examples have in common can run once
+    unpacked: Callable[[], AbstractContextManager[object]] = nullcontext  # to decode in
 
     def passes(self, examples: Sequence[Example]) -> list[list[Example]]:
-        return split_into_passes(examples, self.tokens_per_pass)
+        return (split_sharing if self.shares else split_into_passes)(examples, self.tokens_per_pass)
+
+    def limited_to(self, tokens: int, shared: int) -> Self:
+        shared *= self.shares and not probes.longest_shared_row(self.model)
+        return replace(self, tokens_per_pass=min(self.tokens_per_pass, tokens) + shared)
 
     def __call__(self, examples: Sequence[Example]) -> torch.Tensor:
-        pack = Pack.of(examples, self.model.device)
-        if self.tokens_per_pass:
-            run = partial(run_packed, self.model, pack.tokens, pack.lengths)
-        else:
-            assert len(pack.lengths) == 1
-            run = partial(probes.run_alone, self.model, pack.tokens)
+        return self.token_losses(examples).sum()
+
+    def token_losses(self, examples: Sequence[Example], temperature: float = 1) -> torch.Tensor:
+        """Of each supervised token of each part of each example, in order."""
+        return self._for_each_token(examples, partial(self._losses, temperature))
+
+    def head_inputs(self, examples: Sequence[Example]) -> torch.Tensor:
+        """A row for each of those tokens, which `logits` takes."""
+        return self._for_each_token(examples, self._head_inputs)
+
+    def logits(self, head_inputs: torch.Tensor) -> torch.Tensor:
+        head = self.model.get_output_embeddings()
         if self.transform is None:
-            return summed_cross_entropy(run().logits[0, pack.predictors], pack.targets)
-        hidden = probes.head_input(self.model, run)[pack.predictors]
-        return head_loss(self.model.get_output_embeddings(), hidden, pack.targets, self.transform)
+            return widened(head_inputs)
+        if _is_frozen_linear(head):
+            return self.transform(kernels.wide_logits(head_inputs, head.weight, head.bias))
+        return self.transform(widened(head(head_inputs)))
+
+    def _for_each_token(
+        self, examples: Sequence[Example], work: Callable[[Pack], torch.Tensor]
+    ) -> torch.Tensor:
+        parts = [part for example in examples for part in example.parts()]
+        rows = [parts] if self.tokens_per_pass else [[part] for part in parts]
+        packs = (Pack.of(row, self.model.device, share=self.shares) for row in rows)
+        values = [pack.for_each_token(work(pack)) for pack in packs]
+        return torch.cat(values) if len(values) > 1 else values[0]
+
+    def _head_inputs(self, pack: Pack) -> torch.Tensor:
+        """Or the logits themselves, if the model changes them in its own way."""
+        if self.tokens_per_pass:
+            run = partial(run_packed, self.model, pack.tokens, pack.lengths, pack.shared)
+        else:
+            run = partial(probes.run_alone, self.model, pack.tokens)
+        rows = run().logits[0] if self.transform is None else probes.head_input(self.model, run)
+        return rows_at(rows, pack.predictors) if pack.shared else rows[pack.predictors]
+
+    def _losses(self, temperature: float, pack: Pack) -> torch.Tensor:
+        inputs, head = self._head_inputs(pack), self.model.get_output_embeddings()
+        if self.transform is None:
+            return cross_entropies(widened(inputs) / temperature, pack.targets)
+        return head_losses(head, inputs, pack.targets, self.transform.divided_by(temperature))
 
     def excerpt(self, example: Example, tokens: int) -> Example:
         if len(example) <= tokens:
@@ -60,32 +98,29 @@ class SummedLoss(Runner):
         return self([Example(tokens, torch.arange(len(tokens)) == 1)])
 
 
-def head_loss(
+def head_losses(
     head: Any, hidden: torch.Tensor, targets: torch.Tensor, transform: kernels.LogitTransform
 ) -> torch.Tensor:
-    """The summed loss of the head's logits, which are never all in memory."""
+    """Each token's loss under the head's logits, which are never all in memory."""
     if _is_frozen_linear(head):
-        return kernels.linear_cross_entropy(
-            hidden, head.weight, head.bias, targets, transform
-        ).sum()
+        return kernels.linear_cross_entropy(hidden, head.weight, head.bias, targets, transform)
     rows = getattr(head, "method", None)
     if isinstance(rows, TokenRows) and _is_frozen_linear(head.base_layer):
-        return rows.losses(head.base_layer, hidden, targets, transform).sum()
+        return rows.losses(head.base_layer, hidden, targets, transform)
 
-    def chunk_loss(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        return summed_cross_entropy(transform(widened(head(hidden))), targets)
+    def losses(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return cross_entropies(transform(widened(head(hidden))), targets)
 
     chunks = zip(hidden.split(_TOKENS_AT_ONCE), targets.split(_TOKENS_AT_ONCE), strict=True)
-    losses = [checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks]
-    return torch.stack(losses).sum()
+    return torch.cat([checkpoint(losses, *chunk, use_reentrant=False) for chunk in chunks])
 
 
 def _is_frozen_linear(head: nn.Module) -> bool:
     return type(head) is nn.Linear and not any(p.requires_grad for p in head.parameters())
 
 
-def summed_cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return functional.cross_entropy(widened(logits), targets, reduction="sum")
+def cross_entropies(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return functional.cross_entropy(widened(logits), targets, reduction="none")
 
 
 @contextmanager
@@ -102,10 +137,10 @@ def summed_loss(model: Any) -> Iterator[SummedLoss]:
             log.warning(f"{name} changes its logits in its own way, so they are computed in full.")
         if reason := probes.why_not_packed(model):
             log.warning(f"{name} runs one example at a time, which is slower: {reason}.")
-            budget = 0
-        else:
-            tuning.enter_context(packed_attention(model))
-            tuning.enter_context(whole_blocks(model))
-            budget = devices.tokens_per_pass(model.dtype, model.device)
-            budget = min(budget, probes.longest_shared_row(model) or budget)
-        yield SummedLoss(model, budget, transform)
+            yield SummedLoss(model, 0, transform)
+            return
+        unpacked = tuning.enter_context(packed_attention(model))
+        tuning.enter_context(whole_blocks(model))
+        budget = devices.tokens_per_pass(model.dtype, model.device)
+        budget = min(budget, probes.longest_shared_row(model) or budget)
+        yield SummedLoss(model, budget, transform, probes.shares_beginnings(model), unpacked)

@@ -18,8 +18,7 @@ from nibbletune.errors import NibbletuneError, log, some_of
 from nibbletune.formats.atomic import DiskFull
 from nibbletune.formats.run import Progress, ScoreRecord
 from nibbletune.kernels import eight_bit
-from nibbletune.objectives.objective import Score
-from nibbletune.objectives.table import OBJECTIVES
+from nibbletune.objectives.objective import Halt, Objective, Score, Step
 from nibbletune.processes import Processes
 from nibbletune.progress import progress_bar, say
 from nibbletune.settings import TrainConfig
@@ -46,6 +45,7 @@ class Loop:
     examples: Examples
     held_out: Examples | None
     task: Task
+    objective: Objective
     runner: Runner
     optimizer: Optimizer
     saver: Saver | Bystander
@@ -61,7 +61,7 @@ class Loop:
         self._save_every = config.save_every or steps_between(
             config.saves_per_epoch, lengths, config
         )
-        self._device, self._objective = self.runner.model.device, OBJECTIVES[self.task.objective]
+        self._device = self.runner.model.device
         self._eight_bit = products.choice_of(
             self.progress.eight_bit, self.runner.model, sharded=config.shard
         )
@@ -82,7 +82,7 @@ class Loop:
                 f"{cause}. {kept or 'Nothing was saved.'} Lower --lr, or use --dtype float32."
             ) from None
         except BaseException as cause:
-            asked = not isinstance(cause, Exception)
+            asked = isinstance(cause, Halt) or not isinstance(cause, Exception)
             if self._between_updates and (asked or self.progress.step):
                 self._try_to_save()
             self.saver.say_how_to_continue()
@@ -104,7 +104,8 @@ class Loop:
                     break
                 loss = self._step(indices)
                 speed = f"{progress.tokens / progress.seconds:,.0f} tokens/s"
-                bar.advance(1, f"step {progress.step}/{self._steps}  loss {loss:.3f}  {speed}")
+                shown = self.objective.summary(loss)
+                bar.advance(1, f"step {progress.step}/{self._steps}  {shown}  {speed}")
                 self._score_if_due()
                 self._save_if_due()
         if progress.skipped_steps == progress.step > 0:
@@ -113,18 +114,17 @@ class Loop:
 
     def _step(self, indices: np.ndarray) -> float:
         progress, start = self.progress, time.perf_counter()
-        examples = [self.examples[index] for index in indices]
-        if not self.runner.model.training:
-            self.runner.model.train()
         with self.signals.at_once():
+            examples = self._prepared([self.examples[index] for index in indices])
             loss, norm, loss_scale = self._find_gradients(examples)
         finite, lr = (
             math.isfinite(loss + norm),
             learning_rate(self.config, progress.step, self._steps),
         )
-        if progress.step == 0 and not loss:
-            log.warning("The first step's loss is 0, so it teaches nothing. Try more --batch-size.")
-        elif progress.step == 0 and finite:
+        advice = self.objective.if_no_loss
+        if progress.step == 0 and advice and not loss:
+            log.warning(f"The first step's loss is 0, so it teaches nothing. {advice}")
+        elif progress.step == 0 and finite and (advice or norm):
             _check_gradients_arrive(self.runner.model)
         tokens, targets = sum(map(len, examples)), sum(example.targets for example in examples)
 
@@ -153,6 +153,7 @@ class Loop:
             supervised_tokens=targets,
             seconds=seconds,
             peak_memory_mb=round(devices.peak_memory_mb(self._device)),
+            **{k: v for k, v in self.objective.figures.items() if math.isfinite(v)},
             **({} if finite else {"skipped": True}),
         )
         self._between_updates = True
@@ -165,6 +166,14 @@ class Loop:
                 f"a row, up to step {progress.step}"
             )
         return loss
+
+    @torch.no_grad()
+    def _prepared(self, examples: list[Example]) -> list[Example]:
+        step = Step(self.progress.step, self._steps, self.config.seed)
+        if self.runner.model.training == self.objective.judges_answers:
+            self.runner.model.train(not self.objective.judges_answers)
+        with eight_bit.chosen(self._eight_bit):
+            return self.objective.prepare(self.runner, examples, step, self.processes)
 
     def _find_gradients(self, examples: list[Example]) -> tuple[float, float, float | None]:
         """Returns the loss, their norm and the loss scale. An overflow costs time, not a step."""
@@ -179,7 +188,7 @@ class Loop:
         while True:
             torch.manual_seed(int(seeds[self.processes.rank]))
             with eight_bit.chosen(self._eight_bit):
-                loss = self._objective.accumulate_gradients(
+                loss = self.objective.accumulate_gradients(
                     self.runner, examples, self.processes, scale / self._loss_unit
                 )
             norm = self.optimizer.collect_gradients(self.processes, scale)
@@ -202,7 +211,7 @@ class Loop:
         if not self.held_out or scored or not (periodic or last):
             return
         with self.signals.at_once():
-            result = self._objective.score(
+            result = self.objective.score(
                 self.task, self.runner, self.held_out, self.processes, shown=not self._score_every
             )
         loss = result.loss if math.isfinite(result.loss) else None
@@ -219,7 +228,8 @@ class Loop:
 
         lowest = progress.best.loss if progress.best else None
         improved = loss is not None and (lowest is None or loss < lowest)
-        say(f"step {step}: held-out loss {result.loss:.4f}{', the best so far' * improved}")
+        shown = self.objective.summary(result.loss, result.figures, digits=4)
+        say(f"step {step}: held-out {shown}{', the best so far' * improved}")
         progress.scores_since_best = 0 if improved else progress.scores_since_best + 1
         if improved:
             progress.best, self.result_score = progress.latest, result
@@ -266,7 +276,8 @@ class Loop:
         if self.progress.witness is None:
             return True
         self.runner.model.eval()
-        return bool(self.runner([self.examples[self.progress.witness]]).isfinite().all())
+        witness = self.objective.plain(self.examples[self.progress.witness])
+        return bool(self.runner([witness]).isfinite().all())
 
 
 @contextmanager

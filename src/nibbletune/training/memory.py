@@ -55,6 +55,9 @@ class Needs:
     longest: int  # example, in tokens. It is a pass of its own if need be.
     largest_step: int  # in tokens
     loading: float = 0  # the most that is held before training starts
+    shared: int = 0  # tokens that a pass may have beyond its size
+    cache: float = 0  # that sampling would use, in turns with the passes
+    least_cache: float = 0  # and that it must have
 
     @classmethod
     def estimate(
@@ -84,7 +87,7 @@ class Needs:
         fixed = loaded + 12 * trainable - on_disk * dtype.itemsize
 
         layers = repeated_layers(skeleton) or [skeleton]
-        width = skeleton.get_input_embeddings().weight.shape[1]
+        width = _table_shape(skeleton)[1]
         outputs = sum(_output_width(module) for layer in layers for module in layer.modules())
         chosen = getattr(skeleton.config, "num_experts_per_tok", 1)
         for module in skeleton.modules():
@@ -104,18 +107,34 @@ class Needs:
         return replace(self, fixed=fixed, kept=per_token / self.layers)
 
     def plan(self, tokens_per_pass: int, recomputed: int) -> Plan:
-        tokens = max(self.longest, min(tokens_per_pass, self.largest_step))
+        tokens = max(self.longest, min(tokens_per_pass + self.shared, self.largest_step))
         whole = max(self.layers - recomputed, 1) + _LAYERS_AT_WORK
         per_token = whole * self.kept + recomputed * self.boundary + _HEAD_BYTES_PER_TOKEN
-        peak = max(self.loading, self.fixed + tokens * per_token) * _MARGIN + _SLACK
+        working = max(tokens * per_token, self.least_cache)
+        peak = max(self.loading, self.fixed + working) * _MARGIN + _SLACK
         return Plan(tokens_per_pass, recomputed, self.layers, peak)
+
+    def room_for_cache(self, limit: int) -> float:
+        return max((limit - _SLACK) / _MARGIN - self.fixed, self.least_cache)
+
+    def sampling(self, skeleton: Any, dtype: torch.dtype, rows: int, tokens: int) -> "Needs":
+        """With a decoder for so many sequences, which has a copy of the head in bytes."""
+        config, (words, width) = skeleton.config.get_text_config(), _table_shape(skeleton)
+        heads = getattr(config, "num_attention_heads", 1)
+        head_width = getattr(config, "head_dim", None) or width // heads
+        keys = head_width * (getattr(config, "num_key_value_heads", None) or heads)
+        each = 2 * self.layers * keys * dtype.itemsize * tokens + 4 * words
+        fixed = self.fixed + words * width
+        return replace(self, fixed=fixed, cache=rows * each, least_cache=2 * each)
 
     def best_plan(self, limit: int, sizes: list[int]) -> Plan:
         """The fastest that fits, or else the smallest."""
         counts = range(self.layers + 1 if self.layers > 1 else 1)
         plans = [self.plan(size, recomputed) for size in sizes for recomputed in counts]
         if fitting := [plan for plan in plans if plan.peak <= limit]:
-            return min(fitting, key=lambda plan: plan.slowness)
+            plan = min(fitting, key=lambda plan: plan.slowness)
+            sampling = (self.fixed + self.cache) * _MARGIN + _SLACK
+            return replace(plan, peak=max(plan.peak, min(sampling, limit)))
         return min(plans, key=lambda plan: (plan.peak, plan.slowness))
 
 
@@ -127,6 +146,10 @@ def pass_sizes(usual: int) -> list[int]:
 
 def in_gb(size: float) -> str:
     return f"{size / 1e9:,.2f} GB"
+
+
+def _table_shape(skeleton: Any) -> torch.Size:
+    return torch.Size(skeleton.get_input_embeddings().weight.shape)
 
 
 def _output_width(module: nn.Module) -> int:

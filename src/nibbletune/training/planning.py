@@ -11,10 +11,12 @@ from nibbletune import devices
 from nibbletune.data.examples import Examples
 from nibbletune.errors import NibbletuneError, log
 from nibbletune.formats.run import Progress
+from nibbletune.hf.loading import context_length
 from nibbletune.hf.quant_config import QuantConfig, adopt_stored_quantization
 from nibbletune.hf.recomputation import recomputing
 from nibbletune.kernels.operands import BITS
 from nibbletune.models.plan import ModelPlan
+from nibbletune.objectives.objective import Objective
 from nibbletune.processes import processes_on_this_machine
 from nibbletune.progress import say
 from nibbletune.settings import DEFAULT_BATCH_SIZE, TrainConfig
@@ -24,6 +26,7 @@ from nibbletune.training.placement import Placement
 from nibbletune.training.word_tables import movable_embedding
 
 _WORST_SURPRISE = 4  # times the estimate of what layers keep
+_LONG_BEGINNING = 128  # tokens. A shorter one leaves room in a pass for the rest.
 
 
 class Planner:
@@ -34,19 +37,27 @@ class Planner:
         model: ModelPlan,
         examples: Examples,
         progress: Progress,
+        objective: Objective,
     ) -> None:
         """Says the estimate, or refuses."""
         self._config, self._place, self._model = config, place, model
         self._examples, self._progress = examples, progress
+        self._demands, self._has_reference = objective.demands(examples), objective.needs_reference
+        self._shared = self._demands.shared * (self._demands.shared >= _LONG_BEGINNING)
         self._limit = min(place.processes.gathered(config.max_memory or _own_limit(place.device)))
         self._sizes = pass_sizes(devices.tokens_per_pass(place.dtype, place.device))
         self._in_use = max(place.processes.gathered(devices.memory_in_use(place.device)))
-        self._needs = self._estimate(place.dtype, self._bits()) if model.skeleton else None
+        self._needs = self._estimate(place.dtype, _bits(model)) if model.skeleton else None
         if self._needs and config.max_steps != 0:
             plan = self._choose(self._needs)
             if plan.peak > self._limit:
                 raise self._refusal(self._needs, plan)
             say(plan.describe(self._limit))
+
+    @property
+    def spare_memory(self) -> float | None:
+        """For the caches of sampling, if that is known."""
+        return self._needs.room_for_cache(self._limit) if self._needs else None
 
     @contextmanager
     def applied_to(self, runner: Runner) -> Iterator[Runner]:
@@ -67,7 +78,7 @@ class Planner:
             )
         self._progress.tokens_per_pass = plan.tokens_per_pass
         with recomputing(runner.model, plan.recomputed):
-            yield replace(runner, tokens_per_pass=min(runner.tokens_per_pass, plan.tokens_per_pass))
+            yield runner.limited_to(plan.tokens_per_pass, self._shared)
 
     def _choose(self, needs: Needs) -> Plan:
         """Recomputing changes no bit of the result and the size of a pass does, so that is kept."""
@@ -83,31 +94,39 @@ class Planner:
         return replace(needs, fixed=max(fixed), kept=max(kept))
 
     def _estimate(self, dtype: torch.dtype, bits: float | None) -> Needs:
-        lengths = self._examples.lengths
+        demands = self._demands
+        context = context_length(self._model.skeleton.config) if demands.samples else None
+        lengths = np.minimum(
+            self._examples.lengths + np.int64(demands.new_tokens), context or 2**62
+        )
         fullest = np.sort(lengths)[-(self._config.batch_size or DEFAULT_BATCH_SIZE) :]
+        step = int(fullest.sum()) if demands.samples else self._config.batch_tokens
         if self._config.shard:
             bits = (bits or 8 * dtype.itemsize) / self._place.processes.world_size
         table = movable_embedding(self._model.skeleton)
         leaves = self._place.device == devices.CPU and not self._config.shard
-        return Needs.estimate(
+        needs = Needs.estimate(
             self._model.skeleton,
             in_use=self._in_use,
             dtype=dtype,
             bits=bits,
             trainable=self._model.trainable,
             longest=int(lengths.max()),
-            largest_step=self._config.batch_tokens or int(fullest.sum()),
+            largest_step=(step or int(fullest.sum())) * (demands.samples or 1),
             on_disk=table.weight.numel() if table and leaves else 0,
         )
-
-    def _bits(self) -> float | None:
-        """For each packed weight, its share of the scales included."""
-        quant, source = self._model.quant, self._model.source
-        if isinstance(quant, str):
-            return None
-        trained = source.record.quantization if source.record else None
-        spec = adopt_stored_quantization(source.config()) or quant or trained
-        return _bits_of(spec.type, spec.block_size, spec.double_quant) if spec else None
+        # The reference, and the live values while it stands in for them.
+        others = 8.0 * self._model.trainable * self._has_reference
+        if (second := demands.second_model) and second.skeleton:
+            alone = {"in_use": 0, "trainable": 0, "longest": 0, "largest_step": 0}
+            others += Needs.estimate(
+                second.skeleton, dtype=dtype, bits=_bits(second), **alone
+            ).fixed
+        needs = replace(needs, fixed=needs.fixed + others, shared=self._shared)
+        if not demands.samples:
+            return needs
+        rows = min(demands.rows_at_once, len(fullest) * demands.samples)
+        return needs.sampling(self._model.skeleton, dtype, rows, needs.longest)
 
     def _refusal(self, needs: Needs, plan: Plan) -> NibbletuneError:
         def fits(changed: Needs) -> bool:
@@ -116,11 +135,15 @@ class Planner:
         remedies = []
         shorter = (1 << power for power in range(needs.longest.bit_length(), 5, -1))
         if length := next((n for n in shorter if fits(replace(needs, longest=n))), None):
-            remedies.append(f"--max-length {length}")
+            flag = "--max-new-tokens" if self._demands.samples else "--max-length"
+            prompts = needs.longest - self._demands.new_tokens if self._demands.samples else 0
+            remedies += [f"{flag} {length - prompts}"] * (length > prompts)
+        if (second := self._demands.second_model) and not _bits(second):
+            remedies.append("--teacher-quant nf4")
         nf4 = _bits_of(QuantConfig.type, QuantConfig.block_size, double_quant=True)
         if self._model.quant and fits(self._estimate(self._place.dtype, nf4)):
             remedies.append("--quant nf4")
-        if fits(self._estimate(torch.bfloat16, self._bits())):
+        if fits(self._estimate(torch.bfloat16, _bits(self._model))):
             remedies.append("--dtype bfloat16, which is slower here")
         enough = f"--max-memory {plan.peak / 1e9 + 0.1:.1f}GB"
         remedies.append(enough if self._config.max_memory else f"{enough} to rely on swap")
@@ -135,6 +158,16 @@ def _own_limit(device: torch.device) -> int:
     sharers = 1 if devices.has_own_memory(device) else processes_on_this_machine()
     in_use = devices.memory_in_use(device)
     return in_use + (devices.memory_limit(device) - in_use) // sharers
+
+
+def _bits(model: ModelPlan) -> float | None:
+    """For each packed weight, its share of the scales included."""
+    quant, source = model.quant, model.source
+    if isinstance(quant, str):
+        return None
+    trained = source.record.quantization if source.record else None
+    spec = adopt_stored_quantization(source.config()) or quant or trained
+    return _bits_of(spec.type, spec.block_size, spec.double_quant) if spec else None
 
 
 def _bits_of(kind: str, block_size: int, double_quant: bool) -> float:

@@ -1,5 +1,6 @@
 """--matmul: which frozen weights training multiplies in 8-bit integers."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from nibbletune.kernels import eight_bit
 from nibbletune.kernels.buffers import Pool
 from nibbletune.kernels.eight_bit import Directions, Weight
 from nibbletune.kernels.eight_bit_trial import trial
-from nibbletune.objectives.table import OBJECTIVES
+from nibbletune.objectives.table import own_objective
 from nibbletune.processes import ONE_PROCESS
 from nibbletune.quant.layers import PackedLinear, PackedStack
 from nibbletune.settings import TrainConfig
@@ -32,7 +33,12 @@ def require_possible(config: TrainConfig, place: Placement) -> None:
 
 
 def choose(
-    config: TrainConfig, place: Placement, task: Task, runner: Runner, examples: Examples
+    config: TrainConfig,
+    place: Placement,
+    task: Task,
+    runner: Runner,
+    examples: Examples,
+    plain: Callable[[Example], Example],
 ) -> EightBitRecord | None:
     """None if every product is to be in float."""
     weights = _weights(runner.model)
@@ -52,10 +58,9 @@ def choose(
         return None
 
     with trial() as tried:
-        objective = OBJECTIVES[task.objective]
-        rows = [runner.excerpt(row, _TOKENS_TRIED) for row in _first_rows(examples)]
+        rows = [runner.excerpt(plain(row), _TOKENS_TRIED) for row in _first_rows(examples)]
         # With a pool of its own, since training cuts its memory into other sizes.
-        objective.accumulate_gradients(replace(runner, pool=Pool()), rows, ONE_PROCESS, 1)
+        own_objective(task).accumulate_gradients(replace(runner, pool=Pool()), rows, ONE_PROCESS, 1)
     runner.model.zero_grad(set_to_none=False)
     devices.release_freed_memory()
     errors = {name: tried.errors_of(weight) for name, weight in weights.items()}

@@ -11,6 +11,7 @@ from typing import Any
 
 from nibbletune.errors import NibbletuneError, log
 from nibbletune.formats import checkpoints, output, peft, run
+from nibbletune.objectives.rewards import is_code
 from nibbletune.settings import DEFAULT_BATCH_SIZE, TrainConfig, data_sets, parsed_targets
 
 # These do not change the result, or are compared by what they name.
@@ -105,7 +106,13 @@ def how_to_continue(config: TrainConfig) -> str:
             if not all(isinstance(each, Path) for each in data_sets(value)):
                 return "To continue, call train again with resume=True."
             words += [word for each in data_sets(value) for word in (f"--{flag}", located(each))]
-        elif name in ("overwrite", "resume") or value == field.default:
+        elif name == "reward":
+            if not all(isinstance(each, str) for each in value or ()):
+                return "To continue, call train again with resume=True."
+            words += [word for each in value or () for word in (f"--{flag}", _located_reward(each))]
+        elif name in ("overwrite", "resume") or (
+            value == field.default and not (name == "lr" and config.objective)
+        ):
             continue
         elif isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
@@ -113,7 +120,7 @@ def how_to_continue(config: TrainConfig) -> str:
             words += [f"--{flag}", json.dumps(value)]
         elif name == "max_memory":
             words += [f"--{flag}", f"{int(value)}B"]
-        elif name in ("model", "out", "template"):
+        elif name in ("model", "out", "template", "teacher"):
             words += [f"--{flag}", located(value)]
         else:
             words += [f"--{flag}", ",".join(value) if isinstance(value, list) else str(value)]
@@ -123,6 +130,11 @@ def how_to_continue(config: TrainConfig) -> str:
 def located(name: str | Path) -> str:
     """An absolute path, or else the Hub name as it is."""
     return str(Path(name).resolve()) if Path(name).exists() else str(name)
+
+
+def _located_reward(reward: str) -> str:
+    file, _, function = reward.rpartition(":")
+    return f"{located(file)}:{function}" if is_code(reward) else reward
 
 
 def _finished_record(folder: Path) -> run.RunRecord | None:
@@ -205,6 +217,9 @@ def _in_effect(settings: dict[str, Any]) -> dict[str, Any]:
         "batch_size": full["batch_size"] or (None if full["batch_tokens"] else DEFAULT_BATCH_SIZE),
         "targets": parsed_targets(full["targets"]),
         "template": full["template"] and Path(full["template"]).name,  # the tokens tell the rest
+        "objective": full["objective"] or "supervised",
+        # Code cannot be compared, and mending it is the way to go on after it has failed.
+        "reward": full["reward"] and ["code" if is_code(each) else each for each in full["reward"]],
     }
 
 

@@ -12,10 +12,11 @@ from typing import Any
 from safetensors.torch import save_file
 
 from nibbletune.errors import NibbletuneError, log
-from nibbletune.formats import atomic, checkpoints, output, peft, run
+from nibbletune.formats import atomic, checkpoints, output, peft, reference, run
 from nibbletune.formats.checkpoints import Checkpoint
 from nibbletune.formats.prompting import Prompting
 from nibbletune.models import adapter_files
+from nibbletune.objectives.objective import Objective
 from nibbletune.progress import say
 from nibbletune.quant.model import count_parameters
 from nibbletune.settings import TrainConfig
@@ -23,7 +24,7 @@ from nibbletune.training.optimizer import Optimizer
 from nibbletune.training.publishing import Trackers
 from nibbletune.training.resuming import Start, how_to_continue
 
-_ADAPTERS_IN_A_CHECKPOINT = 3  # with AdamW's two moments
+_MOMENTS = 2  # AdamW's
 _BYTES_PER_WORD = 150  # in tokenizer.json
 
 
@@ -37,8 +38,9 @@ class Saver:
         tokenizer: Any,
         prompting: Prompting,
         trackers: Trackers,
+        objective: Objective,
     ) -> None:
-        self._trackers = trackers
+        self._trackers, self._objective = trackers, objective
         self._config, self._settings, self._progress = config, settings, start.progress
         self._model, self._tokenizer, self._prompting = model, tokenizer, prompting
         self.newest = start.checkpoint
@@ -90,6 +92,8 @@ class Saver:
         with checkpoint.writing() as stage:
             self._write_run(stage, checkpoint.folder, self._progress)
             save_file(optimizer.state(), stage / checkpoints.OPTIMIZER_FILE)
+            if (state := self._objective.state()) is not None:
+                (stage / checkpoints.OBJECTIVE_FILE).write_text(json.dumps(state))
         self.newest = checkpoint.folder
 
     def remove_old_checkpoints(self) -> None:
@@ -134,6 +138,9 @@ class Saver:
         return Checkpoint.at(self._config.out, self._progress.attempt, step)
 
     def _write_run(self, stage: Path, destination: Path, progress: run.Progress) -> None:
+        if (start := self._objective.reference) and start.tensors:
+            checksum = reference.write(stage, start.tensors)
+            progress = progress.model_copy(update={"reference_checksum": checksum})
         adapter_files.write(
             self._model,
             self._model._active,
@@ -161,6 +168,7 @@ class Saver:
     def _set_room_aside(self) -> None:
         """So that a disk which fills meanwhile does not cost the result."""
         size = sum(p.nbytes for p in self._model.parameters() if p.requires_grad)
+        size *= 1 + self._objective.needs_reference
         if self._model._active.own_base and not self.newest:
             size = count_parameters(self._model).bytes
         if hasattr(os, "posix_fallocate"):
@@ -184,9 +192,9 @@ class Bystander:
     log = checkpoint = remove_old_checkpoints = result = say_how_to_continue = _nothing
 
 
-def require_room(config: TrainConfig, trainable: int) -> None:
-    adapter, usage = 4 * trainable, shutil.disk_usage(config.out)
-    most = adapter * (1 + _ADAPTERS_IN_A_CHECKPOINT * (config.keep_checkpoints + 1))
+def require_room(config: TrainConfig, trainable: int, *, with_reference: bool = False) -> None:
+    adapter, usage = 4 * trainable * (1 + with_reference), shutil.disk_usage(config.out)
+    most = adapter + (adapter + 4 * trainable * _MOMENTS) * (config.keep_checkpoints + 1)
     room = f"{config.out} has {usage.free / 2**20:,.1f} MB of space left"
     if usage.total and usage.free < adapter:  # some mounted stores report nothing
         raise NibbletuneError(f"{room}, and the result needs {adapter / 2**20:,.1f} MB.")

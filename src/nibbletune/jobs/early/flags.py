@@ -15,6 +15,7 @@ from nibbletune.formats import checkpoints, file_names, output
 from nibbletune.jobs.early.headers import Headers
 from nibbletune.jobs.train.conflicts import check_adapter_settings, check_quant_settings
 from nibbletune.models.names import require_model_name
+from nibbletune.objectives.rewards import require_known
 from nibbletune.settings import TrainConfig, data_sets
 
 
@@ -23,7 +24,7 @@ def check_flags(command: str, flags: Mapping[str, Any]) -> None:
     _check_shared(command, flags)
     if command == "predict":
         Writer(flags["out"])
-    if data := flags.get("data"):
+    if (data := flags.get("data")) and not _reads_other_columns(flags):
         columns = replace(Columns.named_in(flags), predicting=command == "predict")
         Headers(flags["model"], columns, flags["encoding"]).check(data, flags["task"])
     if data := flags.get("calibration"):
@@ -43,15 +44,24 @@ def check_training(config: TrainConfig) -> None:
                 output.require_no_result(config.out)
     check_quant_settings(config, as_stored=False)
     check_adapter_settings(config, has_adapter=has_adapter)
-    headers = Headers(config.model, Columns.named_in(dict(config)), config.encoding)
+    is_usual = not _reads_other_columns(dict(config))
+    columns = Columns.named_in(dict(config)) if is_usual else Columns()
+    headers = Headers(config.model, columns, config.encoding)
     held_out = data_sets(config.eval_data)
     headers.require_readable([*data, *held_out, *data_sets(config.calibration)])
-    if not config.resume:  # an earlier release may have begun the run, and read its rows otherwise
+    # An earlier release may have begun a run that resumes, and read its rows otherwise.
+    if is_usual and not config.resume:
         headers.check(data, config.task, held_out, training=True)
 
 
+def _reads_other_columns(flags: Mapping[str, Any]) -> bool:
+    """Whether the flags ask for an objective with rows of its own."""
+    named = (flags.get("objective") or "supervised").lower() != "supervised"
+    return named or any(map(flags.get, ("reward", "chosen_column", "rejected_column")))
+
+
 def _check_shared(command: str, flags: Mapping[str, Any]) -> None:
-    for name in filter(None, map(flags.get, ("model", "adapter", "against"))):
+    for name in filter(None, map(flags.get, ("model", "adapter", "against", "teacher"))):
         require_model_name(name)
     quant = flags.get("base_quant" if command == "merge" else "quant")
     if quant and quant.lower() != "none":
@@ -62,6 +72,9 @@ def _check_shared(command: str, flags: Mapping[str, Any]) -> None:
         settings.known_dtype(flags["dtype"])
     if flags.get("task"):
         settings.known_task(flags["task"])
+    settings.ObjectiveSettings(objective=flags.get("objective"))
+    for reward in flags.get("reward") or ():
+        require_known(reward)
     if flags.get("template"):
         require_template(flags["template"])
     if flags.get("tools"):

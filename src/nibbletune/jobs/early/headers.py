@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from nibbletune.data.columns import Columns, NoSuchColumns
+from nibbletune.data.feedback import Pairs, begins_well, pair_columns
+from nibbletune.data.ratings import BadAnswer
 from nibbletune.data.records import Records
 from nibbletune.data.sources import needs_datasets
 from nibbletune.data.task_columns import BY_TASK, suits_no_task
@@ -68,6 +70,8 @@ class Headers:
         for likely in [task] if task else (_WRITES, *_ON_ANY_MODEL):
             if not self._first_fault([*data, *held_out], likely):
                 return None
+        if not self.given.predicting and self._gives_feedback(data[0]):
+            raise _Unsure
         taught = taught or self._copied_prompting()
         if taught.legacy or named not in (None, task):
             raise _Unsure
@@ -81,6 +85,17 @@ class Headers:
             return suits_no_task(self.model, self._fault(data[0], _CLASSIFIES))
         # The other tasks read held-out data by the columns that they found in training.
         return self._first_fault([*data, *(held_out if task == _WRITES else ())], task)
+
+    def _gives_feedback(self, path: Path) -> bool:
+        """Whether its rows may imply another objective."""
+        given = self.given
+        if given.label or given.pair or given.text or needs_datasets(path):
+            return False
+        if isinstance(self._fault(path, _WRITES), BadAnswer):
+            return True
+        return not given.completion and begins_well(
+            Pairs(path, pair_columns(given), encoding=self.encoding)
+        )
 
     def _task_for(self, path: Path) -> str | None:
         """As `choose_task` will find it. None for a bare encoder and data that suits no task."""
@@ -128,6 +143,8 @@ class Headers:
         record = run.read_record(Path(self.model))
         task = record and (record.settings or {}).get("task")
         if not (record and record.prompting and task in BY_TASK):
+            raise _Unsure
+        if (record.settings or {}).get("objective"):  # it may read rows in its own way
             raise _Unsure
         return str(task), record.prompting
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from nibbletune.objectives.objective import Objective
+
 LEFT, RIGHT, TOP, BOTTOM = 56, 428, 10, 180
 _MOST_POINTS, _MOST_DOTS = 300, 1500
 
@@ -20,19 +22,22 @@ class Chart:
     levels: list[tuple[float, str]]
 
 
-def charts_of(metrics: list[dict[str, Any]]) -> list[Chart]:
+def charts_of(metrics: list[dict[str, Any]], objective: Objective) -> list[Chart]:
     def series(key: str) -> Points:
         return [(line["step"], line[key]) for line in metrics if line.get(key) is not None]
 
     speeds = [(m["step"], m["tokens"] / m["seconds"]) for m in metrics if m.get("seconds")]
+    scores = ({"Loss": "loss"} if objective.loss_tells else {}) | objective.charts
     wanted = {
-        "Loss": {"training": series("loss"), "validation": series("eval_loss")},
+        title: {"training": series(key), "validation": series(f"eval_{key}")}
+        for title, key in scores.items()
+    } | {
         "Learning rate": {"": series("lr")},
         "Tokens per second": {"": speeds},
         "Peak memory, MB": {"": series("peak_memory_mb")},
     }
     return [
-        _chart(title, lines, from_zero=title != "Loss")
+        _chart(title, lines, from_zero=title not in scores)
         for title, lines in wanted.items()
         if any(lines.values())
     ]

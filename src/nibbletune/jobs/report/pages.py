@@ -15,7 +15,7 @@ from nibbletune.formats import atomic, descriptions, run
 from nibbletune.jobs.report import charts
 from nibbletune.jobs.report.samples import draw_findings, draw_samples
 from nibbletune.jobs.train.inputs import Inputs
-from nibbletune.objectives.objective import Score
+from nibbletune.objectives.objective import Objective, Score
 from nibbletune.settings import TrainConfig
 
 
@@ -23,6 +23,7 @@ def describe(
     config: TrainConfig,
     settings: dict[str, Any],
     inputs: Inputs,
+    objective: Objective,
     model: Any,
     examples: Examples,
     score: Score | None,
@@ -31,7 +32,9 @@ def describe(
     """The result is already written, and nothing here may fail the run."""
     count = 0 if config.shard or not result.steps else config.samples
     try:
-        samples = draw_samples(model, inputs.reader, examples, count)
+        samples = draw_samples(
+            model, inputs.reader, [*map(objective.plain, examples.spread(count))]
+        )
         judged, findings = draw_findings(model, inputs.reader, examples, score, may_run=bool(count))
     except Exception as error:  # not every model that trains can generate, or has the memory
         log.warning(f"The report has no sample answers: {error}")
@@ -52,7 +55,9 @@ def describe(
         "settings": {key: value for key, value in settings.items() if value is not None},
         "data": inputs.data.tallies,
         "eval_data": inputs.eval_data.tallies if inputs.eval_data else [],
-        "charts": charts.charts_of(list(map(json.loads, lines))),
+        "charts": charts.charts_of(list(map(json.loads, lines)), objective),
+        "objective": objective,
+        "course": list(objective.findings()) if config.samples else [],
         "box": charts,
         "samples": samples,
         "findings": findings,

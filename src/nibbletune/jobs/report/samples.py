@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from nibbletune.data.examples import Examples
+from nibbletune.data.examples import Example, Examples
 from nibbletune.objectives.objective import Score
-from nibbletune.objectives.table import OBJECTIVES
+from nibbletune.objectives.table import own_objective
 from nibbletune.processes import ONE_PROCESS
 from nibbletune.progress import progress_bar
 from nibbletune.tasks.findings import Finding
@@ -26,8 +26,8 @@ class Sample:
 
 
 @torch.no_grad()
-def draw_samples(model: Any, reader: Reader, examples: Examples, count: int) -> list[Sample]:
-    if not (chosen := list(examples.spread(count))):
+def draw_samples(model: Any, reader: Reader, chosen: list[Example]) -> list[Sample]:
+    if not chosen:
         return []
     with progress_bar("samples", 2 * len(chosen)) as bar:
         with model.disable_adapter():
@@ -48,7 +48,5 @@ def draw_findings(
             return 0, []
         examples = examples.spread(_EXAMPLES_JUDGED)
         with task.runner(model) as runner:
-            score = OBJECTIVES[task.objective].score(
-                task, runner, examples, ONE_PROCESS, shown=False
-            )
+            score = own_objective(task).score(task, runner, examples, ONE_PROCESS, shown=False)
     return len(examples), list(task.findings(score.outcomes, examples, reader.tokenizer))

@@ -5,7 +5,6 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from nibbletune.data.columns import Columns
 from nibbletune.data.data_sets import DataSets
 from nibbletune.data.examples import Examples
 from nibbletune.errors import NibbletuneError, log
@@ -13,10 +12,13 @@ from nibbletune.formats.run import DataRecord, RunRecord
 from nibbletune.jobs.calibrate import calibration_for_training
 from nibbletune.models.sources import Source
 from nibbletune.models.taught import keep_with_tokenizer, prompting_in
+from nibbletune.objectives.objective import Objective
+from nibbletune.objectives.table import SUPERVISED, choose_objective, defaults_for, split_columns
 from nibbletune.progress import say
 from nibbletune.settings import TrainConfig, data_sets
 from nibbletune.tasks.reader import Data, Reader
 from nibbletune.tasks.table import choose_task
+from nibbletune.training.resuming import located
 
 
 @dataclass(frozen=True)
@@ -73,11 +75,30 @@ class Inputs:
         return examples.split(count, seed)
 
 
-def reader_for_training(config: TrainConfig, source: Source, resumed: RunRecord | None) -> Reader:
-    columns, begun = Columns.named_in(dict(config)), prompting_in(resumed)
+def with_objective(config: TrainConfig, source: Source) -> tuple[TrainConfig, Objective]:
+    """The settings, completed by the objective that they and the data call for."""
+    kind = choose_objective(source, config, dict(config), data_sets(config.data))
+    changes = defaults_for(kind, config)
+    if config.dropout and kind.judges_answers:
+        log.warning(f"{kind.name} compares two passes through the model, so it has no --dropout.")
+        changes["dropout"] = 0.0
+    if config.train_on_inputs and kind.judges_answers:
+        raise NibbletuneError(f"--train-on-inputs is not for {kind.name}, which judges answers.")
+    if kind.name != SUPERVISED:
+        if not config.objective:
+            say(f"The objective is {kind.name}; --objective chooses another.")
+        teacher = config.teacher and located(config.teacher)
+        config = config.model_copy(update=changes | {"teacher": teacher})
+    return config, kind(config, split_columns(kind, dict(config))[1])
+
+
+def reader_for_training(
+    config: TrainConfig, source: Source, objective: Objective, resumed: RunRecord | None
+) -> Reader:
+    columns, begun = split_columns(type(objective), dict(config))[0], prompting_in(resumed)
     legacy = bool(begun and begun.legacy)
     data = DataSets(data_sets(config.data), columns, config.encoding, legacy)
-    task = choose_task(source, config.task, data).for_training(source, data)
+    task = choose_task(source, objective.task or config.task, data).for_training(source, data)
     reader = Reader.of(
         source, columns, config.max_length, task, config.template, config.special_tokens
     )
@@ -89,5 +110,9 @@ def reader_for_training(config: TrainConfig, source: Source, resumed: RunRecord 
         asking = begun.model_copy(update={"columns": columns.names()})
     asking = asking.model_copy(update={"today": (begun and begun.today) or date.today()})
     return replace(
-        reader, asking=asking, on_inputs=config.train_on_inputs, encoding=config.encoding
+        reader,
+        asking=asking,
+        on_inputs=config.train_on_inputs,
+        encoding=config.encoding,
+        layout=objective,
     )

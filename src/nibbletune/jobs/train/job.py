@@ -1,5 +1,6 @@
 """The train job: settings in, a run folder out."""
 
+import json
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,15 +10,19 @@ from safetensors.torch import load_file
 
 from nibbletune import devices
 from nibbletune.errors import NibbletuneError
-from nibbletune.formats.checkpoints import OPTIMIZER_FILE, remove_attempts
+from nibbletune.formats import reference
+from nibbletune.formats.checkpoints import OBJECTIVE_FILE, OPTIMIZER_FILE, remove_attempts
 from nibbletune.formats.output import output_folder
 from nibbletune.formats.run import Progress
 from nibbletune.jobs.report.pages import describe
 from nibbletune.jobs.train.conflicts import ADAPTER_SETTINGS
-from nibbletune.jobs.train.inputs import Inputs, reader_for_training
+from nibbletune.jobs.train.inputs import Inputs, reader_for_training, with_objective
 from nibbletune.jobs.train.model import load_for_training, plan_model
 from nibbletune.models.plan import ModelPlan
 from nibbletune.models.sources import resolve
+from nibbletune.objectives.objective import Objective
+from nibbletune.objectives.reference import Reference
+from nibbletune.objectives.table import SUPERVISED, for_task
 from nibbletune.processes import Processes, joined, own_device
 from nibbletune.progress import say
 from nibbletune.quant.model import count_parameters
@@ -53,24 +58,31 @@ class TrainResult:
     task: str = ""
     matmul: str = "float"  # or "int8", if any products were in integers
     eval_metrics: dict[str, float] = field(default_factory=dict)  # as `eval` names them
+    objective: str = SUPERVISED
 
 
 def train(config: TrainConfig) -> TrainResult:
     """Trains an adapter and writes the run to `config.out`."""
     source, device = resolve(config.model), own_device(config.device)
-    data = [each for each in data_sets(config.data) if isinstance(each, Path)]
+    data = [
+        each for each in (*data_sets(config.data), config.teacher) if isinstance(each, Path | str)
+    ]
     with joined(device, shard=config.shard) as processes, ExitStack() as claim:
         if processes.is_main:
             claim.enter_context(output_folder(config.out, inputs=[*source.folders(), *data]))
             resuming.require_permission(config)
-        reader = reader_for_training(config, source, resuming.record_to_resume(config))
-        if not config.task:
+        config, objective = with_objective(config, source)
+        reader = reader_for_training(config, source, objective, resuming.record_to_resume(config))
+        objective = for_task(objective, reader.task)
+        objective.require_possible(reader)
+        if not (config.task or objective.task):
             say(f"The task is {reader.task.name}; --task chooses another.")
         dtype = reader.task.dtype if config.dtype == "auto" else config.dtype
         place = Placement(device, devices.choose_dtype(dtype, device), processes)
         products.require_possible(config, place)
         plan = plan_model(config, source, reader.task)
         inputs = Inputs.read(config, source, reader, config.out if processes.is_main else None)
+        objective.look_over(inputs.data.examples)
         settings = _settings_in_effect(config, place, plan, inputs)
         new = Progress(
             model=resuming.located(config.model),
@@ -84,7 +96,7 @@ def train(config: TrainConfig) -> TrainResult:
             processes.is_main and config.push_to_hub and open_repository(config.push_to_hub)
         )
         if not start.progress.finished:
-            _train_from(start, config, place, plan, inputs, trackers)
+            _train_from(start, config, place, plan, inputs, objective, trackers)
         elif processes.is_main:
             say(f"{config.out} is already finished.")
             remove_attempts(config.out, before=start.progress.attempt)
@@ -128,14 +140,16 @@ def _train_from(
     place: Placement,
     plan: ModelPlan,
     inputs: Inputs,
+    objective: Objective,
     trackers: Trackers,
 ) -> None:
     progress, processes, task = start.progress, place.processes, inputs.reader.task
     examples, held_out = inputs.split(config.eval_split, config.seed)
     if processes.is_main:
-        require_room(config, plan.trainable)
-    planner = Planner(config, place, plan, examples, progress)
+        require_room(config, plan.trainable, with_reference=objective.needs_reference)
+    planner = Planner(config, place, plan, examples, progress, objective)
     model = load_for_training(config, place, plan, inputs, examples, start.checkpoint)
+    _begin(objective, model, start.checkpoint)
     count = count_parameters(model)
     say(
         f"{count.trainable:,} trainable and {count.quantized:,} quantized of {count.total:,} "
@@ -147,7 +161,7 @@ def _train_from(
     saver: Saver | Bystander = Bystander()
     if processes.is_main:
         tokenizer, prompting = inputs.reader.tokenizer, inputs.data.prompting
-        saver = Saver(config, settings, start, model, tokenizer, prompting, trackers)
+        saver = Saver(config, settings, start, model, tokenizer, prompting, trackers, objective)
     with signals.held_back() as stops, saver.opened():
         if config.shard:
             shard(model, place.device)
@@ -157,9 +171,15 @@ def _train_from(
         if start.checkpoint:
             optimizer.restore(load_file(start.checkpoint / OPTIMIZER_FILE))
             say(f"Resuming from {start.checkpoint}")
-        with task.runner(model) as unplanned, planner.applied_to(unplanned) as runner:
+        with (
+            objective.attached(task, model, planner.spare_memory),
+            task.runner(model) as unplanned,
+            planner.applied_to(unplanned) as runner,
+        ):
             if not start.checkpoint and config.max_steps != 0:
-                progress.eight_bit = products.choose(config, place, task, runner, examples)
+                progress.eight_bit = products.choose(
+                    config, place, task, runner, examples, objective.plain
+                )
             say(products.describe(progress.eight_bit, model))
             loop = Loop(
                 config,
@@ -167,6 +187,7 @@ def _train_from(
                 examples,
                 held_out,
                 task,
+                objective,
                 runner,
                 optimizer,
                 saver,
@@ -177,7 +198,16 @@ def _train_from(
         saver.result()
     if processes.is_main:
         result = _result(progress, config, place, task.name)
-        describe(config, settings, inputs, model, held_out or examples, loop.result_score, result)
+        shown = held_out or examples
+        describe(config, settings, inputs, objective, model, shown, loop.result_score, result)
+
+
+def _begin(objective: Objective, model: Any, checkpoint: Path | None) -> None:
+    if objective.needs_reference:
+        stored = checkpoint and reference.read(checkpoint)
+        objective.reference = Reference(stored) if stored else Reference.of(model)
+    if checkpoint and (state := checkpoint / OBJECTIVE_FILE).exists():
+        objective.restore(json.loads(state.read_bytes()))
 
 
 def _result(progress: Progress, config: TrainConfig, place: Placement, task: str) -> TrainResult:
@@ -202,4 +232,5 @@ def _result(progress: Progress, config: TrainConfig, place: Placement, task: str
         task=task,
         matmul="int8" if progress.eight_bit else "float",
         eval_metrics=metrics | (scored.metrics if scored else {}),
+        objective=config.objective or SUPERVISED,
     )

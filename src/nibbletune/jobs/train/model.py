@@ -11,11 +11,9 @@ from nibbletune import devices
 from nibbletune.adapters.adapter import Adapter
 from nibbletune.adapters.config import AdapterConfig
 from nibbletune.data.examples import Examples
-from nibbletune.errors import NibbletuneError, log, muted
+from nibbletune.errors import muted
 from nibbletune.formats import peft, run
 from nibbletune.hf import vocabulary
-from nibbletune.hf.classes import without_weights
-from nibbletune.hf.loading import take_pad_without_row
 from nibbletune.jobs.calibrate import require_calibratable
 from nibbletune.jobs.train.choices import choose_adapter, choose_quant, sparing_towers
 from nibbletune.jobs.train.inputs import Inputs
@@ -25,7 +23,7 @@ from nibbletune.models.calibration import calibrate
 from nibbletune.models.loading import load_source
 from nibbletune.models.more_tokens import extend_adapter
 from nibbletune.models.peft_model import DEFAULT, attach_new_adapter
-from nibbletune.models.plan import ModelPlan
+from nibbletune.models.plan import ModelPlan, skeleton_of
 from nibbletune.models.sources import Source, resolve
 from nibbletune.settings import TrainConfig
 from nibbletune.tasks.task import Task
@@ -35,7 +33,7 @@ from nibbletune.training.placement import Placement
 def plan_model(config: TrainConfig, source: Source, task: Task) -> ModelPlan:
     quant, adapter = choose_quant(config, source), choose_adapter(config, source, task)
     source, trainable = task.applied_to(source, training=True), 0
-    if skeleton := _skeleton(source):
+    if skeleton := skeleton_of(source):
         if adapter:
             quant = sparing_towers(skeleton, quant, adapter)
         trainable = _count_trainable(skeleton, source, adapter)
@@ -100,19 +98,6 @@ def _adapt(
     task.start(model, tokenizer, examples)
     if plan.skeleton:
         require_loadable(model, plan.source)
-
-
-def _skeleton(source: Source) -> Any:
-    """The model without weights, or None."""
-    config = source.config()
-    take_pad_without_row(config)
-    try:
-        return without_weights(config, source.head, source.architecture)
-    except (NibbletuneError, MemoryError):
-        raise
-    except Exception as error:  # some models cannot be built without weights
-        log.debug(f"The model could not be tried before loading: {error}")
-        return None
 
 
 def _count_trainable(skeleton: Any, source: Source, adapter: AdapterConfig | None) -> int:

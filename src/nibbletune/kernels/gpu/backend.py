@@ -46,7 +46,9 @@ class GpuKernels(Reference):
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, pattern: AttentionPattern
     ) -> torch.Tensor:
         width = query.shape[2]
-        fits = query.dtype.itemsize == 2 and not (pattern.softcap or pattern.dropout)
+        fits = query.dtype.itemsize == 2 and not (
+            pattern.softcap or pattern.dropout or pattern.shared
+        )
         fits &= key.shape == value.shape and width % 8 == 0 and width <= 256
         if not (fits and flash.runs_on(query.device) and self._can("attention", query)):
             return super().attention(query, key, value, pattern)
