@@ -273,6 +273,9 @@ NT_EXPORT int nt_short_convolution_backward(int threads, const nt::Spans* spans,
 
 NT_EXPORT int nt_absorb_logits(int threads, const nt::Matrix* logits, nt::Index first_word,
                                const nt::Softmax* softmax, const nt::Matrix* weights);
+// Each row's KL divergence from softmax(wanted) to softmax(logits), and its gradient for `logits`.
+NT_EXPORT int nt_divergence(int threads, const nt::Matrix* logits, const nt::Matrix* wanted, float* divergences,
+                            const nt::Matrix* grads);
 
 NT_EXPORT int nt_block_product(int threads, const nt::Blocks* blocks, const nt::Matrix* x,
                                const nt::Matrix* out);

@@ -115,7 +115,7 @@ def test_new_special_tokens_are_learnt_and_end_an_answer(result, recipe, tmp_pat
         ({"lora_droput": 0.1}, "lora_droput. Did you mean lora_dropout?"),
         ({"sample_packng": False}, "Did you mean sample_packing?"),
         ({"neftune_noise_alpha": 5}, "does not implement neftune_noise_alpha"),
-        ({"rl": "dpo"}, "does not implement rl"),
+        ({"rl": "orpo"}, "does not implement rl: orpo"),
         ({"adam_beta2": 0.95}, "adam_beta2 can only be 0.999"),
         ({"optimizer": "lion_8bit"}, "cannot be lion_8bit"),
         ({"adapter": None}, "adapter must be lora or qlora"),

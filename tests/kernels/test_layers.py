@@ -1,5 +1,7 @@
 """Attention, RMSNorm, rotary embedding, the gate and cross-entropy, against float64 formulas."""
 
+from itertools import count, islice, zip_longest
+
 import pytest
 import torch
 from hypothesis import given
@@ -27,10 +29,13 @@ def check(kernel, formula, inputs):
 
 
 def attention_formula(query, key, value, pattern):
-    example = torch.arange(len(pattern.lengths)).repeat_interleave(torch.tensor(pattern.lengths))
-    distance = torch.arange(len(query))[:, None] - torch.arange(len(query))
-    visible = (example[:, None] == example) & (distance >= 0)
-    visible &= distance < (pattern.window or len(query))
+    distance, sequence, tokens = torch.full((len(query),) * 2, -1), [], count()
+    for length, kept in zip_longest(pattern.lengths, pattern.shared, fillvalue=0):
+        sequence = sequence[:kept]
+        for token in islice(tokens, length):
+            sequence.append(token)
+            distance[token, sequence] = torch.arange(len(sequence)).flip(0)
+    visible = (distance >= 0) & (distance < (pattern.window or len(query)))
     shared = torch.arange(query.shape[1]) * key.shape[1] // query.shape[1]
     logits = torch.einsum("qhw,khw->hqk", query, key[:, shared]) * pattern.scale
     if pattern.softcap:
@@ -69,6 +74,36 @@ def test_attention(backend, lengths, groups, group_size, widths, window, softcap
 def test_attention_over_a_long_example(backend, window):
     pattern = AttentionPattern((301, 2), 0.3, window)
     check_attention(backend, pattern, 1, 2, (24, 24), torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "window", "threads"),
+    [(torch.float32, None, 1), (torch.float32, 20, 2), (torch.bfloat16, None, 2)],
+)
+def test_attention_to_shared_beginnings(backend, set_threads, dtype, window, threads):
+    set_threads(threads)
+    lengths, shared = (270, 9, 1, 30, 7, 5, 3, 4), (0, 261, 265, 3, 33, 0, 0, 2)
+    check_attention(
+        backend, AttentionPattern(lengths, 0.3, window, shared=shared), 2, 2, (19, 24), dtype
+    )
+
+
+def test_an_example_cannot_share_more_than_there_is():
+    with pytest.raises(ValueError, match="cannot share 6"):
+        AttentionPattern((5, 2), 1, shared=(0, 6))
+
+
+@pytest.mark.parametrize("words", [3, 1001])
+def test_divergence(backend, words):
+    logits, wanted = 9 * torch.randn(2, 5, words)
+    wanted[1, -1], logits[4, 1] = -torch.inf, torch.nan
+    found, grads = backend.divergence(logits.clone(), wanted.clone())
+    exact = logits[:4].double().requires_grad_()
+    expected = functional.kl_div(
+        exact.log_softmax(1), wanted[:4].double().softmax(1), reduction="none"
+    ).sum(1)
+    assert error(found[:4], expected) < 1e-5 and found[4].isnan()
+    assert error(grads[:4], *torch.autograd.grad(expected.sum(), exact)) < 1e-5
 
 
 def test_attention_never_reads_another_example(backend):

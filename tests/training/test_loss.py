@@ -56,7 +56,9 @@ def check_step(device):
     return partial(_check_step, device=device)
 
 
-def _check_step(folder, *, packed, tolerance=1e-4, targets="all-linear", examples=None, **options):
+def _check_step(
+    folder, *, packed, tolerance=1e-4, targets="all-linear", examples=None, saved=0, **options
+):
     model = tiny.adapt(tiny.load(folder, **{"quant": "nf4"} | options), target_modules=targets)
     examples = examples or make_examples()
     expected_loss, expected_grads = stock_step(folder, model, examples)
@@ -65,7 +67,7 @@ def _check_step(folder, *, packed, tolerance=1e-4, targets="all-linear", example
         embedding = model.train().get_input_embeddings()
         embedding.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].numel()))
         loss = accumulate_gradients(runner, examples)
-    assert sum(rows) == sum(map(len, examples))
+    assert sum(rows) == sum(map(len, examples)) - saved
     assert (len(rows) < len(examples)) == packed
     assert loss == pytest.approx(expected_loss, rel=tolerance / 10)
     grads = [
@@ -79,6 +81,17 @@ def _check_step(folder, *, packed, tolerance=1e-4, targets="all-linear", example
 def test_packed_training_matches_stock_transformers(check_step, tmp_path, caplog, kind, quant):
     check_step(tiny.save_model(tmp_path, kind), packed=True, quant=quant)
     assert not [record for record in caplog.records if record.name == "nibbletune"]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2", "lfm2"])
+def test_a_shared_beginning_runs_once_unless_a_layer_has_a_state(check_step, tmp_path, kind):
+    system, asked = list(range(10, 40)), [50, 51, 52]
+    rows = [[*system, *asked, 7, 8], [90, 91], [*system, 60, 61], [*system, *asked, 9]]
+    examples = [
+        Example.of(row, [at % 5 != 2 for at in range(len(row))]) for row in [*rows, rows[0]]
+    ]
+    saved = 0 if kind == "lfm2" else 30 + 33 + 35
+    check_step(tiny.save_model(tmp_path, kind), packed=True, examples=examples, saved=saved)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2"])

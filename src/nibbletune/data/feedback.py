@@ -15,6 +15,7 @@ from nibbletune.errors import NibbletuneError, muted
 
 _PROMPTS = ("prompt", "instruction", "question", "query", "input", "messages", "conversations")
 _ANSWERS = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
+_ROWS_TRIED = 500
 _NAMING = "Name other columns with --prompt-column, --chosen-column and --rejected-column."
 
 
@@ -128,21 +129,21 @@ class RatedAnswers(Records):
 
 
 def begins_well(records: Records) -> bool:
-    """Whether the first row has the columns that they look for."""
+    """Whether the first rows have the columns that they look for, and are not all skipped."""
     try:
         with muted():
-            return next(iter(records), None) is not None
+            return any(not isinstance(each, Skipped) for _, each in islice(records, _ROWS_TRIED))
     except NoSuchColumns:
         return False
     except NibbletuneError:  # reading them will report it
         return bool(records.used)
 
 
-def holds_bad_answers(records: Records, most_rows: int | None = None) -> bool:
+def holds_bad_answers(records: Records) -> bool:
     """Whether supervised training would refuse them for that."""
     try:
         with muted():
-            for _ in islice(records, most_rows):
+            for _ in records:
                 if (
                     not isinstance(records.row, dict)
                     or not fields_of(records.row, "").keys() & RATINGS

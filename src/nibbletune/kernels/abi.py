@@ -232,6 +232,7 @@ _ARGUMENTS: dict[str, list[Any]] = {  # after the thread count
     "nt_short_convolution": [POINTER(Spans), _MATRIX, _MATRIX, _MATRIX],
     "nt_short_convolution_backward": [POINTER(Spans), _MATRIX, _MATRIX, _MATRIX, _MATRIX],
     "nt_absorb_logits": [_MATRIX, c_int64, POINTER(Softmax), _MATRIX],
+    "nt_divergence": [_MATRIX, _MATRIX, c_void_p, _MATRIX],
     "nt_block_product": [POINTER(Blocks), _MATRIX, _MATRIX],
     "nt_block_product_backward": [POINTER(Blocks), _MATRIX, _MATRIX, _MATRIX, c_void_p],
     "nt_skew_series": [_MATRIX, c_int32, POINTER(Blocks)],

@@ -218,6 +218,17 @@ class CpuKernels(Reference):
         inputs = (both.contiguous(), gains.float().contiguous())
         return applied(cpu_autograd.GateHalves, self.library, abi.ACTIVATIONS[activation], *inputs)
 
+    def divergence(
+        self, logits: torch.Tensor, wanted: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if logits.shape != wanted.shape or not _native(logits, wanted):
+            return super().divergence(logits, wanted)
+        logits, wanted, grads = logits.contiguous(), wanted.contiguous(), buffers.empty_like(logits)
+        sums = logits.new_empty(len(logits), dtype=torch.float32)
+        operands = (abi.flat(logits), abi.flat(wanted), sums.data_ptr(), abi.flat(grads))
+        self.library.call("nt_divergence", *operands)
+        return sums, grads
+
     def absorb_logits(
         self, logits: torch.Tensor, first_word: int, softmax: RunningSoftmax, dtype: torch.dtype
     ) -> torch.Tensor:

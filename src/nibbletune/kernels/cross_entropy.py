@@ -12,6 +12,7 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from nibbletune.kernels import eight_bit_trial
+from nibbletune.kernels.buffers import converted
 from nibbletune.kernels.dispatch import backend_for
 from nibbletune.kernels.eight_bit import Directions, directions_of
 from nibbletune.kernels.operands import LogitTransform, RunningSoftmax, Term
@@ -55,7 +56,7 @@ class _WideLogits(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return backend_for(grad).matmul([Term(grad.to(ctx.dtype), ctx.weight)]), None, None
+        return backend_for(grad).matmul([Term(converted(grad, ctx.dtype), ctx.weight)]), None, None
 
 
 def _losses_and_gradients(

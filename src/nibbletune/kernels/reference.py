@@ -272,6 +272,15 @@ class Reference:
         gate, up = widened(both).chunk(2, 1)
         return (Reference.gate(self, gate, up, activation) * gains[:, None]).to(both.dtype)
 
+    def divergence(
+        self, logits: torch.Tensor, wanted: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each row's KL divergence from softmax(wanted) to softmax(logits), and its gradient."""
+        odds, wanted = logits.log_softmax(1), wanted.log_softmax(1)
+        shares = wanted.exp()
+        terms = wanted.sub_(odds).mul_(shares).masked_fill_(shares == 0, 0)
+        return terms.sum(1), odds.exp_().sub_(shares)
+
     def absorb_logits(
         self, logits: torch.Tensor, first_word: int, softmax: RunningSoftmax, dtype: torch.dtype
     ) -> torch.Tensor:

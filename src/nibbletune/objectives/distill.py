@@ -10,7 +10,9 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
+from torch.nn import functional
 
+from nibbletune import kernels
 from nibbletune.data.examples import Example, Examples
 from nibbletune.errors import NibbletuneError
 from nibbletune.hf.loading import context_length
@@ -31,7 +33,8 @@ _LOGITS_AT_ONCE, _FEWEST_TOKENS = 1 << 23, 32
 class Distill(Objective):
     name, takes = "distill", ("teacher", "teacher_quant", "temperature")
     implied_by = ("teacher",)
-    defaults: ClassVar = {"lr": 2e-4}
+    defaults: ClassVar = {"lr": 1e-4}
+    exact_forward = True  # or the adapter would learn to undo the integers' rounding too
     if_no_loss = "The model already equals its teacher."
 
     @cached_property
@@ -98,7 +101,7 @@ class Distill(Objective):
     def _totals(
         self, runner: SummedLoss, examples: list[Example], processes: Processes, gain: float = 0
     ) -> list[float]:
-        """The divergence, and how often both models choose the same token."""
+        """The divergence and, without gradients, how often both models choose the same token."""
         totals = torch.zeros(2, device=runner.model.device)
         for group, weight in own_passes(runner, examples, processes):
             with runner.pool.one_pass():
@@ -108,27 +111,29 @@ class Distill(Objective):
     def _pass(self, runner: SummedLoss, examples: list[Example], gain: float) -> torch.Tensor:
         with torch.no_grad():
             taught = self._teachers_inputs(examples)
-        inputs, temperature = runner.head_inputs(examples), self.settings.temperature
-        words = runner.model.config.get_text_config().vocab_size
+        inputs, words = (
+            runner.head_inputs(examples),
+            runner.model.config.get_text_config().vocab_size,
+        )
         size, totals, grads = max(_LOGITS_AT_ONCE // words, _FEWEST_TOKENS), [], []
         for own, theirs in zip(inputs.detach().split(size), taught.split(size), strict=True):
-            logits = runner.logits(own.requires_grad_(torch.is_grad_enabled()))
-            with torch.no_grad():
-                odds = _log_softmax(logits, temperature)
-                # Either head may have more rows than there are tokens.
-                wanted = _log_softmax(self._teacher.logits(theirs)[:, :words], temperature)
-                width = wanted.shape[1]
-                agreed = (odds.argmax(1) == wanted.argmax(1)).sum()
-                shares = wanted.exp()
-                divergence = wanted.sub_(odds[:, :width]).mul_(shares).sum()
-                totals.append(torch.stack([divergence, agreed.to(divergence.dtype)]))
+            logits = self._softened(runner.logits(own.requires_grad_(torch.is_grad_enabled())))
+            wanted = self._softened(self._teacher.logits(theirs))
+            # Either head may have more rows than there are tokens.
+            if spare := logits.shape[1] - wanted.shape[1]:
+                wanted = functional.pad(wanted, (0, spare), value=-torch.inf)
+            divergences, grad = kernels.backend_for(logits).divergence(logits.detach(), wanted)
             if logits.requires_grad:
-                odds.exp_()[:, :width] -= shares
-                logits.backward(odds.mul_(gain / temperature))
+                logits.backward(grad.mul_(gain))
                 grads.append(own.grad)
+            agreed = divergences[:0] if grads else logits.argmax(1) == wanted.argmax(1)
+            totals.append(torch.stack([divergences.sum(), agreed.sum().to(divergences.dtype)]))
         if inputs.requires_grad:
             inputs.backward(torch.cat(grads))
         return torch.stack(totals).sum(0)
+
+    def _softened(self, logits: torch.Tensor) -> torch.Tensor:
+        return logits if self.settings.temperature == 1 else logits / self.settings.temperature
 
     def _teachers_inputs(self, examples: list[Example]) -> torch.Tensor:
         """It may need smaller passes than the model."""
@@ -145,10 +150,6 @@ class Distill(Objective):
             f"`nibbletune predict {self.settings.teacher} --data DATA --out answers.jsonl`, and "
             "then train on that file with --completion-column prediction."
         )
-
-
-def _log_softmax(logits: torch.Tensor, temperature: float) -> torch.Tensor:
-    return (logits if temperature == 1 else logits / temperature).log_softmax(1)
 
 
 OBJECTIVE = Distill

@@ -33,7 +33,7 @@ _FIGURES = ("reward_accuracy", "reward_margin", "chosen_reward", "likelihood_acc
 class Dpo(Objective):
     name, takes = "dpo", ("beta", "chosen_column", "rejected_column")
     implied_by = ("chosen_column", "rejected_column")
-    defaults: ClassVar = {"beta": 0.1, "lr": 5e-5}
+    defaults: ClassVar = {"beta": 0.1, "lr": 1e-4}
     judges_answers = needs_reference = True
     if_passed_over = "also has chosen and rejected answers. To use those, pass --objective dpo."
     charts: ClassVar = {"Reward accuracy": "reward_accuracy", "Reward margin": "reward_margin"}
@@ -70,7 +70,8 @@ class Dpo(Objective):
         self, runner: SummedLoss, examples: list[Example], step: Step | None, processes: Processes
     ) -> list[Example]:
         assert self.reference
-        known = zip(examples, self.reference.log_odds(runner, examples, processes), strict=True)
+        before = self.reference.log_odds(runner, examples, processes, held_out=not step)
+        known = zip(examples, before, strict=True)
         return [replace(pair, extras={**pair.extras, "reference": odds}) for pair, odds in known]
 
     def accumulate_gradients(
@@ -84,7 +85,7 @@ class Dpo(Objective):
         self, task: Task, runner: Any, examples: Examples, processes: Processes, *, shown: bool
     ) -> Score:
         assert self.reference
-        is_its_own = self.reference.tensors is None and not self.reference.knows(examples[0])
+        is_its_own = self.reference.is_yet_to_be_chosen()
         runner.model.eval()
         rows = []
         for batch in in_batches(examples, processes, shown=shown):

@@ -32,7 +32,7 @@ from nibbletune.tasks.token_loss import SummedLoss
 
 class Kto(Objective):
     name, takes, own_columns = "kto", ("beta",), ("label_column",)
-    defaults: ClassVar = {"beta": 0.1, "lr": 5e-5}
+    defaults: ClassVar = {"beta": 0.1, "lr": 1e-4}
     judges_answers = needs_reference = True
     charts: ClassVar = {"Reward accuracy": "reward_accuracy", "Reward margin": "reward_margin"}
 
@@ -73,10 +73,10 @@ class Kto(Objective):
         assert self.reference
         mixed = list(map(self._mismatched, examples, examples[-1:] + examples[:-1]))
         now = measured(runner, mixed, processes, partial(summed_log_odds, runner))
-        # Training mixes other rows in each epoch.
-        before = self.reference.log_odds(runner, mixed, processes, remember=step is None)
+        at_first = partial(self.reference.log_odds, runner, processes=processes, held_out=not step)
+        before = at_first(mixed, remember=not step)  # training mixes other rows in each epoch
         baseline = max(fmean(a - b for (a,), (b,) in zip(now, before, strict=True)), 0)
-        known = zip(examples, self.reference.log_odds(runner, examples, processes), strict=True)
+        known = zip(examples, at_first(examples), strict=True)
         return [
             replace(row, extras={**row.extras, "reference": odds, "baseline": baseline})
             for row, (odds,) in known
@@ -93,7 +93,7 @@ class Kto(Objective):
         self, task: Task, runner: Any, examples: Examples, processes: Processes, *, shown: bool
     ) -> Score:
         assert self.reference
-        is_its_own = self.reference.tensors is None and not self.reference.knows(examples[0])
+        is_its_own = self.reference.is_yet_to_be_chosen()
         runner.model.eval()
         rows = []
         for batch in in_batches(examples, processes, shown=shown):

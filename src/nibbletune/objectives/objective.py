@@ -69,6 +69,7 @@ class Objective(Layout, ABC):
     task: ClassVar[str | None] = "causal-lm"  # the only one that it is for
     # Whether it compares an answer's odds with those from another pass. Dropout is then off.
     judges_answers: ClassVar[bool] = False
+    exact_forward: ClassVar[bool] = False  # whether --matmul auto keeps the forward pass in float
     loss_tells: ClassVar[bool] = True  # whether a falling loss means that it learns
     charts: ClassVar[dict[str, str]] = {}  # for the report: each one's title, and its figure
     if_passed_over: ClassVar[str] = ""  # to say of data that it only could be asked for

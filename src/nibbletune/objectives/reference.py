@@ -24,6 +24,7 @@ class Reference:
         """Without `tensors`, the first model that is asked about an example is the reference."""
         self.tensors = tensors
         self.known: dict[str, list[float]] = {}  # the results of `log_odds`
+        self._live: dict[str, torch.Tensor] = {}  # kept, since finding them walks the whole model
 
     @classmethod
     def of(cls, model: Any) -> "Reference":
@@ -33,7 +34,7 @@ class Reference:
         """With the starting values in the model's own tensors, which fused layers point to."""
         if self.tensors is None:
             return work()
-        live = _trained(model)
+        live = self._live = self._live or _trained(model)
         now = {key: each.detach().clone() for key, each in live.items()}
         try:
             _fill(live, self.tensors)
@@ -44,8 +45,8 @@ class Reference:
             raise
         return result
 
-    def knows(self, example: Example) -> bool:
-        return _key(example) in self.known
+    def is_yet_to_be_chosen(self) -> bool:
+        return self.tensors is None and not self.known
 
     def log_odds(
         self,
@@ -53,17 +54,21 @@ class Reference:
         examples: Sequence[Example],
         processes: Processes,
         *,
+        held_out: bool,
         remember: bool = True,
     ) -> list[list[float]]:
         """Of each part's answer. New examples take the same passes as they do in training, so
         that a model which has not changed has a ratio of exactly 1."""
-        new, found = [example for example in examples if not self.knows(example)], {}
+        # A row may be in both sets, and only training multiplies in integers.
+        keys = {id(each): "held-out " * held_out + _key(each) for each in examples}
+        new, found = [each for each in examples if keys[id(each)] not in self.known], {}
         if new:
             work = partial(measured, runner, new, processes, partial(summed_log_odds, runner))
-            found = dict(zip(map(_key, new), self.run(runner.model, work), strict=True))
+            values = self.run(runner.model, work)
+            found = {keys[id(each)]: value for each, value in zip(new, values, strict=True)}
         if remember:
             self.known |= found
-        return [found.get(key) or self.known[key] for key in map(_key, examples)]
+        return [found.get(keys[id(each)]) or self.known[keys[id(each)]] for each in examples]
 
 
 def _trained(model: Any) -> dict[str, torch.Tensor]:

@@ -21,7 +21,6 @@ _NUMBER = re.compile(
     r"(?:(?<![\w)])[-\u2212])?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
 )
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
-_NOT_JSON = object()
 _REGEX = "regex:"
 
 
@@ -46,12 +45,14 @@ def _json_in(text: str) -> object:
     try:
         return json.loads(fenced[1] if fenced else text, parse_constant=refuse)
     except (ValueError, RecursionError):
-        return _NOT_JSON
+        return None
 
 
 def _same_json(text: str, answer: str) -> bool:
     found, expected = _json_in(text), _json_in(answer)
-    return found is not _NOT_JSON and (not isinstance(expected, dict | list) or found == expected)
+    return isinstance(found, dict | list) and (
+        found == expected or not isinstance(expected, dict | list)
+    )
 
 
 def _contains(text: str, answer: str) -> bool:
@@ -80,6 +81,7 @@ class BuiltIn:
     is_right: Callable[[str, str], object]  # of a sample's text and the row's answer
     require_usable: Callable[[str], None] = lambda answer: None
     needs_answer: bool = True
+    sees_thoughts: bool = False
 
     def check(self, answer: str | None) -> None:
         if answer is not None:
@@ -91,8 +93,9 @@ class BuiltIn:
             )
 
     def __call__(self, samples: Sequence[Mapping[str, Any]], _: Any) -> list[float | None]:
-        texts = ((after_thoughts(each["text"]), each["answer"] or "") for each in samples)
-        return [float(bool(self.is_right(*pair))) for pair in texts]
+        part = str.strip if self.sees_thoughts else after_thoughts
+        pairs = ((part(each["text"]), each["answer"] or "") for each in samples)
+        return [float(bool(self.is_right(*pair))) for pair in pairs]
 
 
 BUILT_IN = {
@@ -189,7 +192,9 @@ def _built_in(name: str) -> BuiltIn | None:
     if not name.lower().startswith(_REGEX):
         return BUILT_IN.get(name.lower())
     _require_pattern(pattern := name[len(_REGEX) :])
-    return BuiltIn(name, lambda text, _: re.search(pattern, text), needs_answer=False)
+    return BuiltIn(
+        name, lambda text, _: re.search(pattern, text), needs_answer=False, sees_thoughts=True
+    )
 
 
 def _file_and_function(name: str) -> tuple[Path, str]:

@@ -1,6 +1,5 @@
 """--matmul: which frozen weights training multiplies in 8-bit integers."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +14,7 @@ from nibbletune.kernels import eight_bit
 from nibbletune.kernels.buffers import Pool
 from nibbletune.kernels.eight_bit import Directions, Weight
 from nibbletune.kernels.eight_bit_trial import trial
+from nibbletune.objectives.objective import Objective
 from nibbletune.objectives.table import own_objective
 from nibbletune.processes import ONE_PROCESS
 from nibbletune.quant.layers import PackedLinear, PackedStack
@@ -38,7 +38,7 @@ def choose(
     task: Task,
     runner: Runner,
     examples: Examples,
-    plain: Callable[[Example], Example],
+    objective: Objective,
 ) -> EightBitRecord | None:
     """None if every product is to be in float."""
     weights = _weights(runner.model)
@@ -58,7 +58,9 @@ def choose(
         return None
 
     with trial() as tried:
-        rows = [runner.excerpt(plain(row), _TOKENS_TRIED) for row in _first_rows(examples)]
+        rows = [
+            runner.excerpt(objective.plain(row), _TOKENS_TRIED) for row in _first_rows(examples)
+        ]
         # With a pool of its own, since training cuts its memory into other sizes.
         own_objective(task).accumulate_gradients(replace(runner, pool=Pool()), rows, ONE_PROCESS, 1)
     runner.model.zero_grad(set_to_none=False)
@@ -70,7 +72,7 @@ def choose(
             for side in (0, 1)
         ]
     )
-    return EightBitRecord(forward=forward, backward=backward)
+    return EightBitRecord(forward=[] if objective.exact_forward else forward, backward=backward)
 
 
 def describe(record: EightBitRecord | None, model: Any) -> str:

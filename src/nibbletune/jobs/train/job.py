@@ -178,7 +178,7 @@ def _train_from(
         ):
             if not start.checkpoint and config.max_steps != 0:
                 progress.eight_bit = products.choose(
-                    config, place, task, runner, examples, objective.plain
+                    config, place, task, runner, examples, objective
                 )
             say(products.describe(progress.eight_bit, model))
             loop = Loop(
