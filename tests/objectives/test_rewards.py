@@ -1,4 +1,6 @@
+import json
 import math
+import shutil
 
 import objective_cases as cases
 import pytest
@@ -13,8 +15,17 @@ from nibbletune.tasks.token_loss import SummedLoss
 @pytest.mark.parametrize(
     ("name", "answer", "right", "wrong"),
     [
-        ("exact", "Paris", [" Paris\n", "<think>Rome?</think>Paris"], ["paris", "Paris."]),
-        ("contains", "12", ["It is 12.", "(12)"], ["112", "12.5", "3.12", ""]),
+        (
+            "exact",
+            "Paris",
+            [" Paris\n", "<think>Rome?</think>Paris"],
+            ["paris", "Paris.", "<think>Paris"],
+        ),
+        ("exact", '["Paris", "paris"]', ["paris"], ["Rome"]),
+        ("contains", "Москва", ["в москва"], ["Москвабад"]),
+        ("number", "-5", ["-$5"], ["$5", "<think>-5"]),
+        ("json", '{"a": 1}', ['```JSON\n{"a": 1.0}```'], ['{"a": true}']),
+        ("contains", "12", ["It is 12.", "(12)"], ["112", "-12", "is -12", "12.5", "3.12", ""]),
         ("contains", "New York", ["in new york!"], ["New Yorker"]),
         ("contains", "東京", ["それは東京です"], ["京都"]),
         (
@@ -40,7 +51,6 @@ def test_a_built_in_reward(name, answer, right, wrong):
 @pytest.mark.parametrize(
     ("reward", "answer", "message"),
     [
-        ("exact", None, "needs the row's answer"),
         ("number", "x", "no number"),
         ("regex", "(", "not a regular"),
     ],
@@ -122,6 +132,8 @@ def test_a_run_never_brings_its_own_code(job, call, result, tmp_path):
     assert status and "name them with --reward" in notes
     status, _, notes = call("train", tmp_path / "run/recipe.yml", "--out", tmp_path / "again")
     assert status and "runs only if you name it" in notes
+    alone = shutil.copy(tmp_path / "run/recipe.yml", tmp_path / "downloaded.yml")
+    assert "runs only if you name it" in call("train", alone, "--out", tmp_path / "again")[2]
     assert not (tmp_path / "ran").exists()
     assert result(*scoring, "--reward", f"{file}:long")["base"]["reward"] > 0
 
@@ -145,3 +157,31 @@ def test_axolotls_rl_recipes(llama, result, tmp_path, monkeypatch):
         found = result("train", "recipe.yml", "--samples", 0)
         assert (found["objective"], found["steps"]) == (name, steps)
         assert yaml.safe_load((tmp_path / name / "recipe.yml").read_text())["beta"] == 0.3
+
+
+def test_a_thought_that_the_template_opens_must_end_before_an_answer_counts(job, tmp_path):
+    template = tiny.CHAT_TEMPLATE.replace("assistant\n{% endif %}", "assistant\n<think>{% endif %}")
+    template = template.replace(
+        "{{ m.content }}", "{{ '<think></think>' * (m.role == 'assistant') }}{{ m.content }}"
+    )
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "Hi", "answer": ".*"}])
+    thinking = tiny.save_model(tmp_path / "thinking", template=template)
+    models = (job("grpo")["model"], thinking)
+    assert [nt.evaluate(m, data, reward="regex", max_new_tokens=3).reward for m in models] == [1, 0]
+
+
+def test_a_grpo_run_is_asked_and_scored_as_it_was_trained(job, gpt2, tmp_path):
+    rows = [{"question": f"{n}+1?", "reply": str(n + 1) * (n < 3)} for n in range(4)]
+    plain = tiny.write_jsonl(tmp_path / "plain.jsonl", rows)
+    told = tiny.write_jsonl(
+        tmp_path / "told.jsonl", [row | {"system": "Be brief."} for row in rows]
+    )
+    for data, remembered in ((plain, {"separator": "\n"}), (told, {"system": "Be brief."})):
+        settings = job("grpo", model=gpt2, data=data, reward="number", completion_column="reply")
+        cases.train(run := tmp_path / data.stem, **settings)
+        record = json.loads((run / "nibbletune.json").read_text())
+        assert remembered.items() <= record["prompting"].items()
+    score = nt.evaluate(run, plain)
+    assert (score.objective, score.examples, score.answer_length) == ("grpo", 3, 5)
+    (tmp_path / "text.txt").write_text("Any text at all.")
+    assert nt.evaluate(run, tmp_path / "text.txt").objective == "supervised"

@@ -1,6 +1,7 @@
 """The rows of each objective, as people write them, through `preview`."""
 
 import json
+import shutil
 
 import objective_cases as cases
 import pandas as pd
@@ -36,6 +37,8 @@ def turn(answer):
         {"prompt": "Hi", "chosen": ASKED + YES, "rejected": ASKED + NO},
         {"conversations": [{"from": "human", "value": "Hi"}]}
         | {key: {"from": "gpt", "value": text} for key, text in TEXTS.items()},
+        {"prompt": "Hi", "chosen": ASKED + YES, "rejected": "No"},
+        {"prompts": "Hi", "chosen": json.dumps(YES[0]), "rejected": ASKED + NO},
         {"messages": ASKED, "chosen": YES[0], "rejected": NO[0]},
     ],
     ids=str,
@@ -61,8 +64,9 @@ def test_only_what_follows_a_shared_beginning_is_judged(llama, tmp_path):
     rows.append({"chosen": ASKED + NO + ASKED + YES, "rejected": ASKED + NO + ASKED + NO})
     judged = [part for *_, part in preview(llama, tmp_path, rows)]
     assert judged == [" Nice one</s>", " No</s>", "Yes<|im_end|>", "No<|im_end|>"]
-    with pytest.raises(nt.NibbletuneError, match=r"line 1: .*no prompt.*--prompt-column"):
-        preview(llama, tmp_path, [{"ask": "Hi"} | TEXTS])
+    for rejected in ("No", "Yeah", "Yes no"):
+        with pytest.raises(nt.NibbletuneError, match=r"line 1: .*no prompt.*--prompt-column"):
+            preview(llama, tmp_path, [{"ask": "Is it so?"} | TEXTS | {"rejected": rejected}])
 
 
 def test_pairs_that_cannot_teach_are_skipped_and_counted(llama, tmp_path, capsys):
@@ -103,3 +107,36 @@ def test_pairs_score_any_run_against_its_base_and_a_plain_model_by_likelihood(ll
         1,
     ) and "exact_match" in score.metrics
     assert nt.evaluate(llama, data).metrics.keys() == {"likelihood_accuracy"}
+
+
+def test_a_system_prompt_stays_beside_whole_conversations(llama, tmp_path):
+    row = {
+        "prompt": [{"role": "system", "content": "Be kind"}],
+        "chosen": ASKED + YES,
+        "rejected": ASKED + NO,
+    }
+    assert all("Be kind" in text for _, text, _ in preview(llama, tmp_path, [row]))
+
+
+def test_thumbs_get_a_note(llama, tmp_path, caplog):
+    preview(llama, tmp_path, [{"prompt": "Hi", "completion": "No", "label": "down"}])
+    assert "pass --objective kto" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["dpo", "kto"])
+def test_a_run_remembers_its_columns_for_data_that_has_them(job, tmp_path, name):
+    names = {key: f"my_{key}" for key in cases.ROWS[name][0]}
+    rows = [{names[key]: value for key, value in row.items()} for row in cases.ROWS[name]]
+    data, usual = tiny.write_jsonl(tmp_path / "mine.jsonl", rows), job(name)
+    flags = {f"{key}_column": own for key, own in names.items()}
+    cases.train(tmp_path / "run", **usual | flags | {"data": data, "objective": name})
+    scores = [nt.evaluate(tmp_path / "run", each) for each in (data, usual["data"])]
+    assert scores[0] == scores[1] and scores[0].objective == name
+    assert cases.train(tmp_path / "more", model=tmp_path / "run", data=data).objective == name
+
+
+def test_a_run_of_the_first_release_still_takes_labels_for_nothing(run, tmp_path):
+    old = shutil.copytree(run, tmp_path / "old")
+    tiny.edit_json(old / "nibbletune.json", prompting=None)
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", cases.RATED)
+    assert [nt.evaluate(each, data).objective for each in (old, run)] == ["supervised", "kto"]

@@ -23,7 +23,10 @@ def command(
     generate: Annotated[
         bool, Option("--generate", help="Also write the answers, and compare them with the data's.")
     ] = False,
-    max_new_tokens: shared.MaxNewTokens = 256,
+    max_new_tokens: Annotated[
+        int | None,
+        Option(min=1, help="The longest answer.", show_default="256, or as a grpo run had"),
+    ] = None,
     base: Annotated[bool, Option(help="For a run, also score the base without it.")] = True,
     against: Annotated[
         str | None, Option(help="A model to compare predictions with, as stored.", metavar="MODEL")
@@ -84,7 +87,7 @@ def _lines(result: Any, against: str | None) -> Iterator[str]:
         return ", ".join(filter(None, [shared.figures(metrics), loss_part]))
 
     own = summary(result.loss, result.metrics)
-    if result.metrics:
+    if result.metrics or result.perplexity is None:
         yield f"{own}, over {result.examples:,} examples"
     else:
         yield f"{own}, perplexity {result.perplexity:.2f}, over {result.tokens:,} supervised tokens"

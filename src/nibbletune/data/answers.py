@@ -53,6 +53,12 @@ class _Frame(NamedTuple):
     verbatim: bool  # the one example is the start of the whole
 
 
+def is_in_a_thought(text: str, *, at_first: bool = False) -> bool:
+    """Whether one is still open where the text ends."""
+    tags = THOUGHT_TAG.findall(text)
+    return tags[-1][1] != "/" if tags else at_first
+
+
 def after_thoughts(text: str) -> str:
     """The answer itself, without the spaces around it."""
     return text[max((tag.end() for tag in THOUGHT_TAG.finditer(text)), default=0) :].strip()

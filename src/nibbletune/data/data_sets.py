@@ -1,6 +1,6 @@
 """A job's data sets, for looking into before they are turned into examples."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -33,7 +33,7 @@ class DataSets:
             for each in self.data
         ]
 
-    def first(self, columns: Columns, kind: type[Records] = Records) -> Records:
+    def first(self, columns: Columns, kind: Callable[..., Records] = Records) -> Records:
         """Of the first data set."""
         options = {"held_out": self.held_out, "legacy": self.legacy}
         return kind(self.data[0], columns, encoding=self.encoding, **options)

@@ -1,30 +1,42 @@
 """Rows that say which answers are good: a pair to choose between, or one answer with a rating."""
 
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from nibbletune.data.chat import shared_start
 from nibbletune.data.columns import RATINGS, Columns, NoSuchColumns, Shape, key_of
-from nibbletune.data.fields import fields_of, list_of, text_of
+from nibbletune.data.fields import fields_of, structure_of, text_of
 from nibbletune.data.messages import is_list_of_messages
 from nibbletune.data.ratings import BadAnswer, is_good
 from nibbletune.data.records import Bundle, Conversation, Exchange, Record, Records, Skipped, Text
 from nibbletune.errors import NibbletuneError, muted
 
 _PROMPTS = ("prompt", "instruction", "question", "query", "input", "messages", "conversations")
+_OTHER_PROMPTS = ("conversation", "prompts", "instructions", "questions", "inputs", "problem")
 _ANSWERS = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
-_ROWS_TRIED = 500
+_TURNS_AS_TEXT = re.compile(r"""\s*\[?\s*\{\s*"(role|from)"\s*:""", re.IGNORECASE)
+_ROWS_TRIED, _BY_CHANCE = 500, 24  # the latter in characters
 _NAMING = "Name other columns with --prompt-column, --chosen-column and --rejected-column."
 
 
-def pair_columns(given: Columns, chosen: str | None = None, rejected: str | None = None) -> Columns:
-    if given.completion or given.text or given.label or given.pair:
-        raise NibbletuneError(f"A pair has a prompt and two answers. {_NAMING}")
-    named = given.prompt or given.messages
-    prompts: list[Shape] = [(key_of(named),)] if named else [*((name,) for name in _PROMPTS), ()]
-    answers = [(key_of(chosen or good), key_of(rejected or bad)) for good, bad in _ANSWERS]
+def pair_columns(
+    given: Columns, named: Sequence[str | None] = (None, None), known: Sequence[str | None] = ()
+) -> Columns:
+    """`named` are the user's names for the two answers, and `known` those that a run had."""
+    asked = given.prompt or given.messages
+    usual: list[Shape] = [*((name,) for name in (*_PROMPTS, *_OTHER_PROMPTS)), ()]
+    answers = [
+        tuple(
+            key_of(own or name or last)
+            for own, name, last in zip(named, pair, _ANSWERS[0], strict=True)
+        )
+        for pair in filter(any, (known, *_ANSWERS))
+    ]
+    prompts = [(key_of(asked),)] if asked else usual
     shapes = dict.fromkeys((*prompt, *pair) for pair in answers for prompt in prompts)
     return replace(given, fields=tuple(shapes), hint=_NAMING)
 
@@ -44,7 +56,7 @@ class Pairs(Records):
         elif asked:
             records = [self._exchange(row, asked, key) for key in keys]
         else:
-            records = _texts([text_of(row[key], key) for key in keys], keys)
+            records = _texts(row, keys)
         if skipped := next((each for each in records if isinstance(each, Skipped)), None):
             return skipped
         return (
@@ -56,18 +68,31 @@ class Pairs(Records):
         if empty := [key for key, turns in zip(keys, answers, strict=True) if not turns]:
             return [Skipped(f"empty {empty[0]}")]
         # Many data sets repeat the prompt in each answer.
-        if self._turns.messages(answers[0][:1])[0]["role"] != "assistant":
-            prompt = []
+        whole = [turns for turns in answers if self._role(turns[0]) != "assistant"]
+        prompt = self._prompt(row, asked, keys[0]) if asked else []
+        if whole:
+            system = [turn for turn in prompt[:1] if self._role(turn) == "system"]
+            system *= self._role(whole[0][0]) != "system"
+            prompt = system + self._unanswered(whole[0])
+            answers = [system + turns if turns in whole else prompt + turns for turns in answers]
             shared = shared_start(answers[0][:-1], answers[1][:-1])
-        elif not (prompt := self._prompt(row, asked, keys[0])):
+        elif prompt := self._unanswered(prompt):
+            answers, shared = [prompt + turns for turns in answers], len(prompt)
+        elif asked:
             return [Skipped("empty prompt")]
         else:
-            shared = len(prompt)
-        return [self._conversation(row, prompt + turns, shared) for turns in answers]
+            raise _no_prompt()
+        return [self._conversation(row, turns, shared) for turns in answers]
+
+    def _role(self, turn: Any) -> str:
+        return str(self._turns.messages([turn])[0]["role"])
+
+    def _unanswered(self, turns: list[Any]) -> list[Any]:
+        while turns and self._role(turns[-1]) == "assistant":
+            turns = turns[:-1]
+        return turns
 
     def _prompt(self, row: dict[str, Any], asked: str, answered: str) -> list[Any]:
-        if not asked:
-            raise _no_prompt()
         if _has_turns(row[asked]):
             return _as_turns(row[asked], asked)
         record = self._exchange(row | {answered: "any answer"}, asked, answered)
@@ -77,39 +102,50 @@ class Pairs(Records):
 
 
 def _has_turns(value: object) -> bool:
-    return isinstance(value, dict) or is_list_of_messages(value)
+    as_text = isinstance(value, str) and _TURNS_AS_TEXT.match(value)
+    return bool(as_text) or isinstance(value, dict) or is_list_of_messages(value)
 
 
 def _as_turns(value: Any, name: str) -> list[Any]:
     if _has_turns(value):
-        return [value] if isinstance(value, dict) else list_of(value, name)
+        turns = structure_of(value, name) if isinstance(value, str) else value
+        return [turns] if isinstance(turns, dict) else list(turns)
     return [{"role": "assistant", "content": value}] if text_of(value, name).strip() else []
 
 
-def _texts(texts: list[str], keys: Shape) -> list[Record]:
+def _texts(row: dict[str, Any], keys: Shape) -> list[Record]:
     """The prompt is the whole words that both begin with."""
+    texts = [text_of(row[key], key) for key in keys]
     if empty := [key for key, text in zip(keys, texts, strict=True) if not text.strip()]:
         return [Skipped(f"empty {empty[0]}")]
     first, second = (f"{text} " for text in texts)
     shared = first[: shared_start(first, second)]
-    words = re.match(r".*\S(?=\s)", shared, re.DOTALL)
-    if not (start := words.end() if words else len(shared.strip())):
+    # Some scripts have no spaces.
+    words = re.match(r".*(\S(?=\s)|[\u0e00-\u0eff\u3000-\u9fff\uff00-\uffef])", shared, re.DOTALL)
+    others = (value for key, value in row.items() if key not in keys and isinstance(value, str))
+    # Answers often begin alike by chance, and then the prompt is in a column of another name.
+    if not words or any(" " in other and len(other) > words.end() < _BY_CHANCE for other in others):
         raise _no_prompt()
-    return [Text(text, start) for text in texts]
+    return [Text(text, words.end()) for text in texts]
 
 
 def _no_prompt() -> NibbletuneError:
-    return NibbletuneError(f"the answers have no prompt, and no beginning in common. {_NAMING}")
+    return NibbletuneError(
+        f"the answers have no prompt, and too little in common at their start. {_NAMING}"
+    )
 
 
-def rated_columns(given: Columns, label: str | None = None) -> Columns:
-    return replace(given, also=(key_of(label),) if label else RATINGS)
+def rated_columns(given: Columns, named: str | None, known: str | None) -> Columns:
+    names = [named] if named else filter(None, [known, *RATINGS])
+    return replace(given, also=tuple(map(key_of, names)))
 
 
 class RatedAnswers(Records):
     """Each is a Bundle of one answer, and whether it is "good"."""
 
     def _record(self, row: dict[str, Any], shape: Shape) -> Record:
+        if len(shape) == 2 and _has_turns(row[shape[0]]):
+            row = row | {key: _as_turns(row[key], key) for key in shape}
         names, record = self._columns.also, super()._record(row, shape)
         if isinstance(record, Text):
             raise NoSuchColumns("a rating is of an answer to a prompt, and this row is plain text.")
@@ -137,6 +173,13 @@ def begins_well(records: Records) -> bool:
         return False
     except NibbletuneError:  # reading them will report it
         return bool(records.used)
+
+
+def holds_thumbs_down(rated: Records) -> bool:
+    with suppress(NibbletuneError), muted():
+        records = (record for _, record in islice(rated, _ROWS_TRIED))
+        return False in {each.extras["good"] for each in records if isinstance(each, Bundle)}
+    return False
 
 
 def holds_bad_answers(records: Records) -> bool:

@@ -117,7 +117,7 @@ def _check_others(options: dict[str, Any]) -> None:
     unneeded = []
     for key, value in options.items():
         if key in _ONLY:
-            if as_number(value) != _ONLY[key]:
+            if as_number(value) != _ONLY[key] and (key, value) != ("scale_rewards", "group"):
                 fix = "Remove it to train with that."
                 raise NibbletuneError(f"trl.{key} can only be {_ONLY[key]}. {fix}")
         elif _NOT_NEEDED.match(key):

@@ -15,7 +15,7 @@ from nibbletune.hf.quant_config import QuantConfig
 from nibbletune.jobs.divergence import divergence
 from nibbletune.jobs.frozen_model import Loader
 from nibbletune.jobs.matching import count_answers, match_answers
-from nibbletune.jobs.scoring import objective_for_scoring
+from nibbletune.jobs.scoring import DEFAULT_NEW_TOKENS, objective_for_scoring
 from nibbletune.models.sources import Source, StrPath, resolve
 from nibbletune.objectives.objective import Score
 from nibbletune.objectives.reference import Reference
@@ -34,7 +34,7 @@ class Evaluation:
     """Each of `metrics` is an attribute too, such as `micro_f1`."""
 
     loss: float
-    perplexity: float
+    perplexity: float | None  # None where the loss is not one of predicting the data
     tokens: int  # the targets over which the loss is the mean
     examples: int
     accuracy: float | None = None  # these two are a classifier's
@@ -70,7 +70,7 @@ def evaluate(
     rejected_column: str | None = None,
     quant: Any = None,
     generate: bool = False,
-    max_new_tokens: int = 256,
+    max_new_tokens: int | None = None,
     base: bool = True,
     against: StrPath | None = None,
     template: str | None = None,
@@ -104,7 +104,7 @@ def evaluate(
     if read.highest_token >= shared_words:
         raise NibbletuneError(f"The data uses an added token, which --against {against} lacks.")
 
-    plain = read.examples
+    plain, limit = read.examples, DEFAULT_NEW_TOKENS if max_new_tokens is None else max_new_tokens
     if judge.task and (generate or other):
         plain = plain.changed(judge.plain)
     if generate:
@@ -115,7 +115,7 @@ def evaluate(
             score = judge.score(chosen, runner, read.examples, ONE_PROCESS, shown=True)
         if not (generate and math.isfinite(score.loss)):
             return score
-        matched = match_answers(chosen, model, reader.tokenizer, plain, max_new_tokens)
+        matched = match_answers(chosen, model, reader.tokenizer, plain, limit)
         return replace(score, metrics=score.metrics | matched)
 
     load = Loader.of(chosen, device, dtype)
@@ -129,7 +129,7 @@ def evaluate(
         raise NibbletuneError(f"The loss is not finite in {loaded.dtype}. Try --dtype float32.")
     result = Evaluation(
         score.loss,
-        math.exp(min(score.loss, _LARGEST_EXPONENT)),
+        None if judge.task else math.exp(min(score.loss, _LARGEST_EXPONENT)),
         score.targets,
         len(read.examples),
         score.metrics.get("accuracy"),

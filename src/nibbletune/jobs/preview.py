@@ -8,7 +8,7 @@ from nibbletune.data.columns import Columns
 from nibbletune.data.data_sets import DataSets
 from nibbletune.data.examples import Example
 from nibbletune.models.sources import StrPath, resolve
-from nibbletune.objectives.table import choose_objective, defaults_for, split_columns
+from nibbletune.objectives.table import Choosing, defaults_for
 from nibbletune.progress import say
 from nibbletune.settings import ObjectiveSettings, given_data_sets
 from nibbletune.tasks.reader import Reader
@@ -45,11 +45,11 @@ def preview(
     settings = ObjectiveSettings(
         objective=objective, chosen_column=chosen_column, rejected_column=rejected_column
     )
-    flags = {**Columns.checked(columns), "task": task, "encoding": encoding}
-    kind = choose_objective(source, settings, flags, data)
-    defaults_for(kind, settings)
-    named, own = split_columns(kind, flags)
-    sets, layout = DataSets(data, named, encoding), kind(settings, own)
+    flags = {**Columns.checked(columns), **dict(settings), "task": task, "encoding": encoding}
+    choosing = Choosing(source, flags, data)
+    defaults_for(kind := choosing.kind_for(settings), settings)
+    named, layout = choosing.columns_for(kind), choosing.make(kind, settings)
+    sets = DataSets(data, named, encoding)
     chosen = choose_task(source, kind.task or task, sets).for_training(source, sets)
     if kind.task and not objective:
         say(f"The objective is {kind.name}; --objective chooses another.")

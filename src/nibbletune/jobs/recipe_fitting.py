@@ -7,8 +7,9 @@ from nibbletune.errors import NibbletuneError, log, muted, suggestion
 from nibbletune.formats import axolotl
 from nibbletune.formats.axolotl_datasets import OUR_TEMPLATES
 from nibbletune.hf.loading import context_length
-from nibbletune.jobs.train.inputs import reader_for_training, with_objective
+from nibbletune.jobs.train.inputs import objective_and_reader
 from nibbletune.models.sources import Source, resolve
+from nibbletune.progress import silenced
 from nibbletune.settings import TrainConfig
 from nibbletune.training.resuming import located
 
@@ -43,9 +44,8 @@ def fit_to_model(config: TrainConfig, theirs: axolotl.Translation, flags: dict[s
 
 def _check_end_tokens(config: TrainConfig, source: Source, named: list[str]) -> None:
     """The token that closes an answer is trained on, so the recipe must not mean another."""
-    with muted():  # the job will make the notes
-        config, objective = with_objective(config, source)
-    tokenizer = reader_for_training(config, source, objective, None).tokenizer
+    with muted(), silenced():  # the job will make the notes
+        tokenizer = objective_and_reader(config, source, None)[2].tokenizer
     closing = _tokens_after_answers(tokenizer) or [tokenizer.eos_token]
     if not set(named) & set(closing):
         raise NibbletuneError(

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from nibbletune.data.readers import text_file
 from nibbletune.errors import NibbletuneError, suggestion
-from nibbletune.formats import axolotl, file_names
+from nibbletune.formats import axolotl, descriptions, file_names
 from nibbletune.objectives.rewards import is_code
 from nibbletune.settings import ALTERNATIVES, TrainConfig
 
@@ -38,7 +38,7 @@ def read_recipe(path: Path, flags: dict[str, Any]) -> TrainConfig:
         name, message = axolotl.their_name(key) if theirs else key, fault["msg"]
         raise NibbletuneError(f"{path}: {name}: {message.removeprefix('Value error, ')}") from None
     code = [] if "reward" in flags else list(filter(is_code, config.reward or ()))
-    if code and (path.resolve().parent / file_names.ADAPTER_CONFIG).exists():
+    if code and _came_with_a_run(path):
         raise NibbletuneError(
             f"{path} came with a run, and its reward {code[0]} is code. That runs only if you name "
             "it yourself, with --reward FILE.py:FUNCTION."
@@ -48,6 +48,13 @@ def read_recipe(path: Path, flags: dict[str, Any]) -> TrainConfig:
 
         fit_to_model(config, theirs, flags)
     return config
+
+
+def _came_with_a_run(path: Path) -> bool:
+    """In the Hub's cache, a run's files are links."""
+    folders = (path.absolute().parent, path.resolve().parent)
+    in_a_run = any((folder / file_names.ADAPTER_CONFIG).exists() for folder in folders)
+    return in_a_run or descriptions.MARK.encode() in path.read_bytes()
 
 
 def _translated(given: dict[str, Any]) -> axolotl.Translation:

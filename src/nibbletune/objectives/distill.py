@@ -32,7 +32,7 @@ _LOGITS_AT_ONCE, _FEWEST_TOKENS = 1 << 23, 32
 
 class Distill(Objective):
     name, takes = "distill", ("teacher", "teacher_quant", "temperature")
-    implied_by = ("teacher",)
+    implied_by, requires = ("teacher",), "teacher"
     defaults: ClassVar = {"lr": 1e-4}
     exact_forward = True  # or the adapter would learn to undo the integers' rounding too
     if_no_loss = "The model already equals its teacher."
@@ -45,8 +45,7 @@ class Distill(Objective):
         return CausalLM().applied_to(source)
 
     def require_possible(self, reader: Reader) -> None:
-        if not (name := self.settings.teacher):
-            raise NibbletuneError("distill needs a --teacher.")
+        name = self.settings.teacher
         theirs, ours = CausalLM().tokenizer(self._source), reader.tokenizer
         words, known = ours.get_vocab(), theirs.get_vocab()
         # The two may differ in added tokens, so long as the data has none of those.

@@ -18,12 +18,12 @@ import torch
 from nibbletune.data.bundles import BundleEncoder
 from nibbletune.data.columns import Columns
 from nibbletune.data.examples import Example, Examples
-from nibbletune.data.prompts import Prompts
+from nibbletune.data.prompts import PromptEncoder, Prompts
 from nibbletune.data.records import Records
 from nibbletune.data.row_encoder import RowEncoder
 from nibbletune.decoding.engine import Engine
 from nibbletune.decoding.sampling import Sampling
-from nibbletune.errors import NibbletuneError, log
+from nibbletune.errors import log
 from nibbletune.formats.prompting import Prompting
 from nibbletune.objectives.objective import Demands, Halt, Objective, Score, Step
 from nibbletune.objectives.passes import in_batches, log_odds, measured
@@ -44,13 +44,13 @@ _STEPS_SHOWN, _CHARACTERS_SHOWN = 12, 280
 class Grpo(Objective):
     name, own_columns = "grpo", ("completion_column",)
     takes = ("beta", "reward", "generations", "max_new_tokens", "temperature")
-    implied_by = ("reward",)
+    implied_by, requires = ("reward",), "reward"
     defaults: ClassVar = {"beta": 0.0, "lr": 1e-4}
     judges_answers, loss_tells, if_no_loss = True, False, None
     charts: ClassVar = {"Reward": "reward", "Tokens in an answer": "answer_length"}
 
-    def __init__(self, settings: Any, columns: dict[str, str | None] | None = None) -> None:
-        super().__init__(settings, columns)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._shown: list[list[Any]] = []  # for the report: some steps' best and worst samples
         self._groups = self._even_groups = 0
         self._has_warned = False
@@ -63,20 +63,17 @@ class Grpo(Objective):
     def _rewards(self) -> list[Reward]:
         return list(map(reward_for, self.settings.reward or ()))
 
-    def require_possible(self, reader: Reader) -> None:
-        if not self._rewards:
-            raise NibbletuneError("grpo needs a --reward, such as exact or FILE.py:FUNCTION.")
-
     def records(self, data: Any, columns: Columns, **options: Any) -> Records:
         def check(answer: str | None) -> None:
             for reward in self._rewards:
                 reward.check(answer)
 
-        return Prompts(data, columns, self.columns["completion_column"], check, **options)
+        names = self.named["completion_column"], self.known["completion_column"]
+        return Prompts(data, columns, *names, check, **options)
 
     def encoder(self, reader: Reader, prompting: Prompting) -> RowEncoder:
         self._tokenizer, self._max_length = reader.tokenizer, reader.max_length
-        asking = reader.task.question_encoder(reader.tokenizer, reader.max_length, prompting)
+        asking = PromptEncoder(reader.tokenizer, reader.max_length, prompting)
         return BundleEncoder(asking, answered=False)
 
     def demands(self, examples: Examples) -> Demands:

@@ -5,64 +5,56 @@ mean gain of the step's answers when each is put after another row's prompt, or 
 See arXiv 2402.01306.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
-from nibbletune.data.bundles import BundleEncoder
 from nibbletune.data.columns import Columns
 from nibbletune.data.data_sets import DataSets
 from nibbletune.data.examples import Example, Examples
-from nibbletune.data.feedback import RatedAnswers, begins_well, holds_bad_answers, rated_columns
+from nibbletune.data.feedback import (
+    RatedAnswers,
+    holds_bad_answers,
+    holds_thumbs_down,
+    rated_columns,
+)
 from nibbletune.data.records import Records
-from nibbletune.data.row_encoder import RowEncoder
 from nibbletune.errors import NibbletuneError, log
-from nibbletune.formats.prompting import Prompting
-from nibbletune.objectives.objective import Objective, Score, Step
-from nibbletune.objectives.passes import in_batches, measured, summed_log_odds
+from nibbletune.objectives.objective import Step
+from nibbletune.objectives.passes import measured, summed_log_odds
+from nibbletune.objectives.preferences import Preferences
 from nibbletune.processes import Processes
 from nibbletune.tasks.reader import Reader
-from nibbletune.tasks.task import Fit, Task
+from nibbletune.tasks.task import Fit
 from nibbletune.tasks.token_loss import SummedLoss
 
 
-class Kto(Objective):
+class Kto(Preferences):
     name, takes, own_columns = "kto", ("beta",), ("label_column",)
-    defaults: ClassVar = {"beta": 0.1, "lr": 1e-4}
-    judges_answers = needs_reference = True
-    charts: ClassVar = {"Reward accuracy": "reward_accuracy", "Reward margin": "reward_margin"}
+    if_passed_over = "seems to rate some answers as bad. To learn from that, pass --objective kto."
 
-    @classmethod
-    def suits(cls, data: DataSets) -> Fit:
+    def suits(self, data: DataSets) -> Fit:
         if any(map(holds_bad_answers, data.records(data.columns))):
             return Fit.SURE
-        return Fit(begins_well(data.first(rated_columns(data.columns), RatedAnswers)))
+        return Fit(holds_thumbs_down(data.first(data.columns, self.records)))
 
     def require_possible(self, reader: Reader) -> None:
-        if not self.settings.beta:
-            raise NibbletuneError("With --beta 0, kto would learn nothing.")
+        super().require_possible(reader)
         if self.settings.batch_size == 1:
             raise NibbletuneError("kto compares the rows of a step, so --batch-size is at least 2.")
 
     def records(self, data: Any, columns: Columns, **options: Any) -> Records:
-        return RatedAnswers(data, rated_columns(columns, self.columns["label_column"]), **options)
-
-    def encoder(self, reader: Reader, prompting: Prompting) -> RowEncoder:
-        self._max_length = reader.max_length
-        return BundleEncoder(super().encoder(reader, prompting))
+        names = self.named["label_column"], self.known["label_column"]
+        return RatedAnswers(data, rated_columns(columns, *names), **options)
 
     def look_over(self, examples: Examples) -> None:
         first = examples[0].extras["good"]
         if all(example.extras["good"] == first for example in examples):
             kind = "good" if first else "bad"
             log.warning(f"Every answer is rated {kind}, and kto works best with both kinds.")
-
-    def plain(self, example: Example) -> Example:
-        return example.parts()[0]
 
     def captions(self, example: Example) -> list[str]:
         return ["good" if example.extras["good"] else "bad"]
@@ -82,54 +74,27 @@ class Kto(Objective):
             for row, (odds,) in known
         ]
 
-    def accumulate_gradients(
-        self, runner: SummedLoss, examples: list[Example], processes: Processes, loss_scale: float
-    ) -> float:
-        rows = self._judged(runner, examples, processes, loss_scale / len(examples))
-        loss, self.figures = _means(rows)
-        return loss
+    def judged(self, runner: SummedLoss, examples: list[Example]) -> torch.Tensor:
+        odds = torch.cat(list(summed_log_odds(runner, examples)))
+        given = [[e.extras[key] for key in ("reference", "baseline", "good")] for e in examples]
+        reference, baseline, good = odds.new_tensor(given).unbind(1)
+        beta = self.settings.beta
+        lead = (2 * good - 1) * beta * (odds - reference - baseline)
+        values = ((-lead).sigmoid(), (lead > 0).to(odds.dtype), beta * (odds - reference), good)
+        return torch.stack(values, 1)
 
-    def score(
-        self, task: Task, runner: Any, examples: Examples, processes: Processes, *, shown: bool
-    ) -> Score:
-        assert self.reference
-        is_its_own = self.reference.is_yet_to_be_chosen()
-        runner.model.eval()
-        rows = []
-        for batch in in_batches(examples, processes, shown=shown):
-            rows += self._judged(runner, self.prepare(runner, batch, None, processes), processes)
-        loss, figures = _means(rows)
-        return Score(loss, len(rows), {} if is_its_own else figures)
+    def figures_of(self, rows: torch.Tensor) -> dict[str, float]:
+        _, is_right, rewards, good = rows.unbind(1)
+        figures = {"reward_accuracy": float(is_right.mean())}
+        if 0 < good.mean() < 1:
+            figures["reward_margin"] = float(rewards[good == 1].mean() - rewards[good == 0].mean())
+        return figures
 
     def _mismatched(self, asking: Example, answering: Example) -> Example:
         prompt, start = (int(each.supervised.byte().argmax()) for each in (asking, answering))
         tokens = torch.cat([asking.tokens[:prompt], answering.tokens[start:]])
         supervised = torch.cat([asking.supervised[:prompt], answering.supervised[start:]])
         return Example(tokens[: self._max_length], supervised[: self._max_length])
-
-    def _judged(
-        self, runner: SummedLoss, rows: list[Example], processes: Processes, gain: float = 0
-    ) -> list[list[float]]:
-        """Each row's loss, whether it is on its side of the baseline, its reward and its sign."""
-
-        def measure(group: list[Example]) -> Sequence[torch.Tensor]:
-            odds = torch.cat(list(summed_log_odds(runner, group)))
-            given = [[e.extras[key] for key in ("reference", "baseline", "good")] for e in group]
-            reference, baseline, good = odds.new_tensor(given).unbind(1)
-            sign, beta = 2 * good - 1, self.settings.beta
-            lead = sign * beta * (odds - reference - baseline)
-            values = ((-lead).sigmoid(), (lead > 0).to(odds.dtype), beta * (odds - reference), sign)
-            return torch.stack(values, 1).unbind()
-
-        return measured(runner, rows, processes, measure, gain)
-
-
-def _means(rows: list[list[float]]) -> tuple[float, dict[str, float]]:
-    losses, right, rewards, signs = torch.tensor(rows, dtype=torch.float64).unbind(1)
-    figures = {"reward_accuracy": float(right.mean())}
-    if signs.min() < signs.max():
-        figures["reward_margin"] = float(rewards[signs > 0].mean() - rewards[signs < 0].mean())
-    return float(losses.mean()), figures
 
 
 OBJECTIVE = Kto

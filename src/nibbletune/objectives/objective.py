@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -20,6 +20,8 @@ from nibbletune.tasks.reader import Layout, Reader
 from nibbletune.tasks.task import Fit, Outcome, Task
 
 _EXAMPLES_COMPARED = 64
+
+Names = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Objective(Layout, ABC):
     name: ClassVar[str]
     takes: ClassVar[tuple[str, ...]] = ()  # of ObjectiveSettings; the others are refused
     implied_by: ClassVar[tuple[str, ...]] = ()  # those of them that ask for it
+    requires: ClassVar[str | None] = None  # one that it cannot do without
     defaults: ClassVar[dict[str, Any]] = {}  # for any settings that the user left out
     own_columns: ClassVar[tuple[str, ...]] = ()  # settings that it reads in place of the task
     task: ClassVar[str | None] = "causal-lm"  # the only one that it is for
@@ -76,14 +79,19 @@ class Objective(Layout, ABC):
     # What to try if the first step's loss is 0. None if that is no fault.
     if_no_loss: ClassVar[str | None] = "Try more --batch-size."
 
-    def __init__(self, settings: Any, columns: dict[str, str | None] | None = None) -> None:
-        """`columns` has the values of `own_columns`."""
-        self.settings, self.columns = settings, columns or {}
+    def __init__(
+        self, settings: Any, flags: Names | None = None, trained: Names | None = None
+    ) -> None:
+        """`trained` are the settings of the run that the model is, if it is one."""
+        self.settings = settings
+        self.named, self.known = (
+            {name: (given or {}).get(name) for name in self.own_columns}
+            for given in (flags, trained)
+        )
         self.figures: dict[str, float] = {}  # of the latest step, for its line of metrics
         self.reference: Reference | None = None
 
-    @classmethod
-    def suits(cls, data: DataSets) -> Fit:
+    def suits(self, data: DataSets) -> Fit:
         """SURE if the rows imply it, and POSSIBLE if it could be asked for."""
         return Fit.NO
 

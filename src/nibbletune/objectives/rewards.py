@@ -1,26 +1,29 @@
 """The rewards that --reward names. Imports no torch, so a wrong name is found at once."""
 
 import asyncio
-import importlib.util
 import inspect
 import json
 import math
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from nibbletune.data.answers import after_thoughts
+from nibbletune.data.answers import after_thoughts, is_in_a_thought
+from nibbletune.data.columns import NoSuchColumns
 from nibbletune.errors import NibbletuneError, some_of, suggestion
 from nibbletune.settings import reward_name
 
 _NUMBER = re.compile(
-    r"(?:(?<![\w)])[-\u2212])?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
+    r"((?<![\w)])[-\u2212][$€£¥]?)?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 )
-_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
+_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
+_IN_A_WORD = r"[^\W\u0e00-\u0eff\u3000-\u9fff]"  # of a script that has spaces
 _REGEX = "regex:"
 
 
@@ -33,8 +36,18 @@ class RewardFault(Exception):
 
 
 def _last_number(text: str) -> Decimal | None:
-    found = _NUMBER.findall(text)
-    return Decimal(found[-1].replace(",", "").replace("\u2212", "-")) if found else None
+    if not (found := _NUMBER.findall(text)):
+        return None
+    sign, digits = found[-1]
+    return Decimal("-" * bool(sign) + digits.replace(",", ""))
+
+
+def _same_number(text: str, answer: str) -> bool:
+    return (number := _last_number(text)) is not None and number == _last_number(answer)
+
+
+def _whole(text: str) -> float:
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 def _json_in(text: str) -> object:
@@ -43,24 +56,35 @@ def _json_in(text: str) -> object:
 
     fenced = _FENCED.fullmatch(text)
     try:
-        return json.loads(fenced[1] if fenced else text, parse_constant=refuse)
+        return json.loads(fenced[1] if fenced else text, parse_constant=refuse, parse_float=_whole)
     except (ValueError, RecursionError):
         return None
 
 
 def _same_json(text: str, answer: str) -> bool:
-    found, expected = _json_in(text), _json_in(answer)
-    return isinstance(found, dict | list) and (
-        found == expected or not isinstance(expected, dict | list)
-    )
+    """As text, since Python takes true for 1."""
+    values = [_json_in(text), _json_in(answer)]
+    found, expected = (isinstance(v, dict | list) and json.dumps(v, sort_keys=True) for v in values)
+    return bool(found) and expected in (found, False)
 
 
 def _contains(text: str, answer: str) -> bool:
-    """Not inside a longer word or number, unless the script has no spaces."""
-    start, end = (bool(re.match(r"(?a)\w", answer[at])) for at in (0, -1))
-    before = r"(?<![a-z0-9_])(?<!\d[.,])" * start
-    after = r"(?![a-z0-9_])(?![.,]\d)" * end
+    """Not as a part of a longer word or of another number."""
+    start, end = (bool(re.match(_IN_A_WORD, answer[at])) for at in (0, -1))
+    before = f"(?<!{_IN_A_WORD})" * start + r"(?<!\d[.,])(?<!\W-)(?<!^-)" * answer[0].isdigit()
+    after = f"(?!{_IN_A_WORD})" * end + r"(?![.,]\d)" * answer[-1].isdigit()
     return bool(re.search(before + re.escape(answer.casefold()) + after, text.casefold()))
+
+
+def _any_of(is_right: Callable[[str, str], object]) -> Callable[[str, str], object]:
+    """An answer may be a list of those that are right."""
+
+    def is_one(text: str, answer: str) -> bool:
+        listed = _json_in(answer)
+        items = [str(each).strip() for each in listed] if isinstance(listed, list) else []
+        return any(is_right(text, each) for each in (answer, *items) if each)
+
+    return is_one
 
 
 def _require_number(answer: str) -> None:
@@ -87,23 +111,28 @@ class BuiltIn:
         if answer is not None:
             self.require_usable(answer)
         elif self.needs_answer:
-            raise NibbletuneError(
+            raise NoSuchColumns(
                 f"--reward {self.name} needs the row's answer. Put it in a column named 'answer', "
                 "or name its column with --completion-column."
             )
 
     def __call__(self, samples: Sequence[Mapping[str, Any]], _: Any) -> list[float | None]:
-        part = str.strip if self.sees_thoughts else after_thoughts
-        pairs = ((part(each["text"]), each["answer"] or "") for each in samples)
-        return [float(bool(self.is_right(*pair))) for pair in pairs]
+        return [float(bool(self._is_right(each))) for each in samples]
+
+    def _is_right(self, sample: Mapping[str, Any]) -> object:
+        text, answer = sample["text"], sample["answer"] or ""
+        if self.sees_thoughts:
+            return self.is_right(text.strip(), answer)
+        has_answered = not is_in_a_thought(text, at_first=sample.get("in_thought", False))
+        return has_answered and self.is_right(after_thoughts(text), answer)
 
 
 BUILT_IN = {
     each.name: each
     for each in (
-        BuiltIn("exact", lambda text, answer: text == after_thoughts(answer)),
-        BuiltIn("contains", _contains),
-        BuiltIn("number", lambda *both: len(set(map(_last_number, both))) == 1, _require_number),
+        BuiltIn("exact", _any_of(lambda text, answer: text == after_thoughts(answer))),
+        BuiltIn("contains", _any_of(_contains)),
+        BuiltIn("number", _any_of(_same_number), _require_number),
         BuiltIn("json", _same_json, needs_answer=False),
         BuiltIn("regex", lambda text, answer: re.search(answer, text), _require_pattern),
     )
@@ -123,7 +152,9 @@ class UsersOwn:
     def __call__(self, samples: Sequence[Mapping[str, Any]], state: Any) -> list[float | None]:
         try:
             scores = self.function(**self._accepted(_arguments(samples, state)))
-            scores = asyncio.run(scores) if inspect.iscoroutine(scores) else scores
+            if inspect.iscoroutine(scores):
+                with ThreadPoolExecutor(1) as thread:  # in a notebook, this one has a loop already
+                    scores = thread.submit(asyncio.run, scores).result()
             scores = (
                 list(scores) if inspect.isgenerator(scores) or isinstance(scores, map) else scores
             )
@@ -157,6 +188,7 @@ def _arguments(samples: Sequence[Mapping[str, Any]], state: Any) -> dict[str, An
         ],
         "completion_ids": [each["tokens"] for each in samples],
         "trainer_state": state,
+        **dict.fromkeys(("log_metric", "log_extra"), lambda *_, **__: None),
     }
 
 
@@ -206,13 +238,12 @@ def _file_and_function(name: str) -> tuple[Path, str]:
         )
     if not (path := Path(file).expanduser()).is_file():
         raise NibbletuneError(f"There is no reward file at {file}.")
-    return path.resolve(), function
+    return path.absolute(), function
 
 
 def _imported(path: Path, name: str) -> Callable[..., Any]:
-    spec = importlib.util.spec_from_file_location(f"nibbletune_reward_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = ModuleType(f"nibbletune_reward_{path.stem}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
     if str(path.parent) not in sys.path:  # so that it can import its neighbours
         sys.path.append(str(path.parent))
     try:

@@ -1,13 +1,16 @@
 """The objectives by name, and which of them a job's flags and data call for."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 from nibbletune.data.columns import Columns
 from nibbletune.data.data_sets import DataSets
+from nibbletune.data.feedback import begins_well
 from nibbletune.errors import NibbletuneError, log
 from nibbletune.models.sources import Source
+from nibbletune.models.taught import prompting_in
 from nibbletune.objectives.objective import Objective
 from nibbletune.settings import OBJECTIVES, ObjectiveSettings
 from nibbletune.tasks.causal_lm import CausalLM
@@ -32,38 +35,66 @@ def for_task(objective: Objective, task: Task) -> Objective:
     return own_objective(task) if objective.name == SUPERVISED else objective
 
 
-def choose_objective(
-    source: Source,
-    settings: Any,
-    flags: Mapping[str, Any],
-    data: list[Any],
-    *,
-    held_out: bool = False,
-    preferred: str | None = None,
-) -> type[Objective]:
-    """`flags` has the task, the encoding and the columns. `preferred` wins if the data allows."""
-    task = flags["task"]
-    writes = task.lower() == CausalLM.name if task else own_task(source) is CausalLM
-    kinds = list(map(objective_named, OBJECTIVES))
-    if settings.objective:
-        chosen = objective_named(settings.objective)
-    elif implied := [k for k in kinds if any(getattr(settings, name) for name in k.implied_by)]:
-        chosen = implied[0]
-    elif not writes or flags.get("label_column") or flags.get("pair_column"):
-        chosen = kinds[0]
-    else:
-        sets = DataSets(data, Columns.named_in(flags), flags["encoding"], held_out=held_out)
-        fits = {kind: kind.suits(sets) for kind in kinds}
-        liked = [kind for kind in kinds if fits[kind] and kind.name == preferred]
-        chosen = [*liked, *(kind for kind in kinds if fits[kind] == Fit.SURE), kinds[0]][0]
-        for kind in kinds if chosen is kinds[0] else ():
-            if fits[kind] and kind.if_passed_over:
-                log.warning(f"{sets.name} {kind.if_passed_over}")
-    if chosen.task and not writes:
-        raise NibbletuneError(
-            f"--objective {chosen.name} is for a decoder that writes text (--task {CausalLM.name})."
-        )
-    return chosen
+@dataclass(frozen=True)
+class Choosing:
+    """`flags` has the task, the encoding and the names of columns."""
+
+    source: Source
+    flags: Mapping[str, Any]
+    data: list[Any]
+    held_out: bool = False
+    legacy: bool = False
+
+    @property
+    def trained(self) -> dict[str, Any]:
+        return (self.source.record and self.source.record.settings) or {}
+
+    def kind_for(self, settings: Any) -> type[Objective]:
+        """The one that the flags ask for, or the run's if the data allows, or the data's."""
+        task, kinds = self.flags["task"], list(map(objective_named, OBJECTIVES))
+        writes = task.lower() == CausalLM.name if task else own_task(self.source) is CausalLM
+        own = objective_named(self.trained.get("objective") or SUPERVISED)
+        if settings.objective:
+            chosen = objective_named(settings.objective)
+        elif asked := [k for k in kinds if any(getattr(settings, name) for name in k.implied_by)]:
+            chosen = asked[0]
+        elif own.task and not own.requires and self.can_read(own, settings):
+            chosen = own
+        elif not writes or self.flags.get("label_column") or self.flags.get("pair_column"):
+            chosen = kinds[0]
+        else:
+            chosen = self._implied(kinds, settings)
+        if chosen.task and not writes:
+            raise NibbletuneError(
+                f"--objective {chosen.name} is for a decoder that writes (--task {chosen.task})."
+            )
+        return chosen
+
+    def can_read(self, kind: type[Objective], settings: Any) -> bool:
+        """By the columns that the user named or, failing those, that the run remembers."""
+        named, taught = self.columns_for(kind), prompting_in(self.source.record)
+        tried = [named, named.renamed(taught.columns)] if taught and not named.named else [named]
+        records = self.make(kind, settings).records
+        return any(begins_well(self._sets(named).first(each, records)) for each in tried)
+
+    def make(self, kind: type[Objective], settings: Any) -> Objective:
+        return kind(settings, self.flags, self.trained)
+
+    def columns_for(self, kind: type[Objective]) -> Columns:
+        """Those of the user's names that are left for the task."""
+        return Columns.named_in({**self.flags, **dict.fromkeys(kind.own_columns)})
+
+    def _implied(self, kinds: list[type[Objective]], settings: Any) -> type[Objective]:
+        sets = self._sets(self.columns_for(kinds[0]))
+        fits = {kind: self.make(kind, settings).suits(sets) for kind in kinds}
+        if sure := [kind for kind in kinds if fits[kind] == Fit.SURE]:
+            return sure[0]
+        for kind in filter(fits.__getitem__, kinds):
+            log.warning(f"{sets.name} {kind.if_passed_over}")
+        return kinds[0]
+
+    def _sets(self, columns: Columns) -> DataSets:
+        return DataSets(self.data, columns, self.flags["encoding"], self.legacy, self.held_out)
 
 
 def defaults_for(kind: type[Objective], settings: Any) -> dict[str, Any]:
@@ -82,9 +113,6 @@ def defaults_for(kind: type[Objective], settings: Any) -> dict[str, Any]:
     }
 
 
-def split_columns(
-    kind: type[Objective], names: Mapping[str, Any]
-) -> tuple[Columns, dict[str, str | None]]:
-    """Those that the user named: the task's, and the objective's own."""
-    own = {name: names.get(name) for name in kind.own_columns}
-    return Columns.named_in({**names, **dict.fromkeys(own)}), own
+def require_complete(kind: type[Objective], settings: Any) -> None:
+    if kind.requires and not getattr(settings, kind.requires):
+        raise NibbletuneError(f"--objective {kind.name} needs a --{kind.requires}.")

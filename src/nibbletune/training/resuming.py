@@ -134,7 +134,7 @@ def located(name: str | Path) -> str:
 
 def _located_reward(reward: str) -> str:
     file, _, function = reward.rpartition(":")
-    return f"{located(file)}:{function}" if is_code(reward) else reward
+    return f"{Path(file).expanduser().absolute()}:{function}" if is_code(reward) else reward
 
 
 def _finished_record(folder: Path) -> run.RunRecord | None:

@@ -8,12 +8,19 @@ from typing import Any
 from nibbletune.data.data_sets import DataSets
 from nibbletune.data.examples import Examples
 from nibbletune.errors import NibbletuneError, log
+from nibbletune.formats.prompting import Prompting
 from nibbletune.formats.run import DataRecord, RunRecord
 from nibbletune.jobs.calibrate import calibration_for_training
 from nibbletune.models.sources import Source
 from nibbletune.models.taught import keep_with_tokenizer, prompting_in
 from nibbletune.objectives.objective import Objective
-from nibbletune.objectives.table import SUPERVISED, choose_objective, defaults_for, split_columns
+from nibbletune.objectives.table import (
+    SUPERVISED,
+    Choosing,
+    defaults_for,
+    for_task,
+    require_complete,
+)
 from nibbletune.progress import say
 from nibbletune.settings import TrainConfig, data_sets
 from nibbletune.tasks.reader import Data, Reader
@@ -75,9 +82,23 @@ class Inputs:
         return examples.split(count, seed)
 
 
-def with_objective(config: TrainConfig, source: Source) -> tuple[TrainConfig, Objective]:
-    """The settings, completed by the objective that they and the data call for."""
-    kind = choose_objective(source, config, dict(config), data_sets(config.data))
+def objective_and_reader(
+    config: TrainConfig, source: Source, resumed: RunRecord | None
+) -> tuple[TrainConfig, Objective, Reader]:
+    """The settings come back completed by the objective's defaults."""
+    begun = prompting_in(resumed)
+    legacy = bool(begun and begun.legacy)
+    choosing = Choosing(source, dict(config), data_sets(config.data), legacy=legacy)
+    config = _completed(config, kind := choosing.kind_for(config))
+    objective = choosing.make(kind, config)
+    data = DataSets(choosing.data, choosing.columns_for(kind), config.encoding, legacy)
+    reader = _reader(config, source, objective, data, begun)
+    objective.require_possible(reader)
+    return config, for_task(objective, reader.task), reader
+
+
+def _completed(config: TrainConfig, kind: type[Objective]) -> TrainConfig:
+    require_complete(kind, config)
     changes = defaults_for(kind, config)
     if config.dropout and kind.judges_answers:
         log.warning(f"{kind.name} compares two passes through the model, so it has no --dropout.")
@@ -89,21 +110,23 @@ def with_objective(config: TrainConfig, source: Source) -> tuple[TrainConfig, Ob
             say(f"The objective is {kind.name}; --objective chooses another.")
         teacher = config.teacher and located(config.teacher)
         config = config.model_copy(update=changes | {"teacher": teacher})
-    return config, kind(config, split_columns(kind, dict(config))[1])
+    return config
 
 
-def reader_for_training(
-    config: TrainConfig, source: Source, objective: Objective, resumed: RunRecord | None
+def _reader(
+    config: TrainConfig,
+    source: Source,
+    objective: Objective,
+    data: DataSets,
+    begun: Prompting | None,
 ) -> Reader:
-    columns, begun = split_columns(type(objective), dict(config))[0], prompting_in(resumed)
-    legacy = bool(begun and begun.legacy)
-    data = DataSets(data_sets(config.data), columns, config.encoding, legacy)
+    columns = data.columns
     task = choose_task(source, objective.task or config.task, data).for_training(source, data)
     reader = Reader.of(
         source, columns, config.max_length, task, config.template, config.special_tokens
     )
     asking = reader.asking
-    if begun and legacy:
+    if begun and begun.legacy:
         log.warning(
             "An earlier release began this run, so its rows are laid out as they were then."
         )

@@ -16,13 +16,13 @@ from nibbletune.formats.output import output_folder
 from nibbletune.formats.run import Progress
 from nibbletune.jobs.report.pages import describe
 from nibbletune.jobs.train.conflicts import ADAPTER_SETTINGS
-from nibbletune.jobs.train.inputs import Inputs, reader_for_training, with_objective
+from nibbletune.jobs.train.inputs import Inputs, objective_and_reader
 from nibbletune.jobs.train.model import load_for_training, plan_model
 from nibbletune.models.plan import ModelPlan
 from nibbletune.models.sources import resolve
 from nibbletune.objectives.objective import Objective
 from nibbletune.objectives.reference import Reference
-from nibbletune.objectives.table import SUPERVISED, for_task
+from nibbletune.objectives.table import SUPERVISED
 from nibbletune.processes import Processes, joined, own_device
 from nibbletune.progress import say
 from nibbletune.quant.model import count_parameters
@@ -71,10 +71,8 @@ def train(config: TrainConfig) -> TrainResult:
         if processes.is_main:
             claim.enter_context(output_folder(config.out, inputs=[*source.folders(), *data]))
             resuming.require_permission(config)
-        config, objective = with_objective(config, source)
-        reader = reader_for_training(config, source, objective, resuming.record_to_resume(config))
-        objective = for_task(objective, reader.task)
-        objective.require_possible(reader)
+        resumed = resuming.record_to_resume(config)
+        config, objective, reader = objective_and_reader(config, source, resumed)
         if not (config.task or objective.task):
             say(f"The task is {reader.task.name}; --task chooses another.")
         dtype = reader.task.dtype if config.dtype == "auto" else config.dtype
