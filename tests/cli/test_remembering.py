@@ -16,7 +16,7 @@ from nibbletune.decoding.engine import Engine
 from nibbletune.decoding.style import Style
 from nibbletune.formats.run import read_record
 from nibbletune.jobs.generate import Dialogue
-from nibbletune.jobs.train.inputs import Inputs, reader_for_training
+from nibbletune.jobs.train.inputs import Inputs, objective_and_reader
 from nibbletune.models.sources import resolve
 
 EXACT = ("--device", "cpu", "--dtype", "float32")
@@ -144,7 +144,7 @@ def test_an_older_run_resumes_on_the_tokens_that_its_release_made(
     as_an_older_run(older := shutil.copytree(run, tmp_path / "older"))
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
     config = nt.TrainConfig(model=base, data=data, out=older, resume=True, max_length=2048)
-    reader = reader_for_training(config, resolve(base), read_record(older))
+    *_, reader = objective_and_reader(config, resolve(base), read_record(older))
     read = Inputs.read(config, resolve(base), reader, None).data
     assert read.tallies[0].digest.startswith(digest)
     assert read.prompting.legacy

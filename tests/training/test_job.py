@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file
 
 import nibbletune as nt
-from nibbletune.jobs.train.inputs import Inputs, reader_for_training
+from nibbletune.jobs.train.inputs import Inputs, objective_and_reader
 from nibbletune.models.sources import resolve
 from nibbletune.training import loop
 
@@ -133,7 +133,8 @@ def test_a_validation_split_is_never_trained_on(train, data):
             model=result.out, data=data, out=result.out, eval_split=0.3, seed=seed
         )
         source = resolve(result.out)
-        inputs = Inputs.read(config, source, reader_for_training(config, source, None), None)
+        *_, reader = objective_and_reader(config, source, None)
+        inputs = Inputs.read(config, source, reader, None)
         return [part.lengths.tolist() for part in inputs.split(config.eval_split, config.seed)]
 
     result = train(eval_split=0.3)

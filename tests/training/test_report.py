@@ -15,6 +15,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import nibbletune as nt
 from nibbletune.jobs.report import charts
+from nibbletune.objectives.supervised import Supervised
+from nibbletune.settings import ObjectiveSettings
 
 MARKUP = "</pre><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">"
 
@@ -61,13 +63,14 @@ def test_a_browser_displays_markup_and_runs_none(train, tmp_path):
 
 
 def test_a_chart_puts_values_at_their_labels_and_thins_a_long_run():
-    (chart,) = charts.charts_of([{"step": 5, "loss": 3.0}, {"step": 10, "loss": 1.0}])
+    objective = Supervised(ObjectiveSettings())
+    (chart,) = charts.charts_of([{"step": 5, "loss": 3.0}, {"step": 10, "loss": 1.0}], objective)
     across, up = ({label: at for at, label in axis} for axis in (chart.steps, chart.levels))
     assert chart.lines["training"] == [
         ((across["4"] + across["6"]) / 2, up["3"]),
         (across["10"], up["1"]),
     ]
-    (flat,) = charts.charts_of([{"step": step, "lr": 0.0} for step in range(1, 5000)])
+    (flat,) = charts.charts_of([{"step": step, "lr": 0.0} for step in range(1, 5000)], objective)
     assert len(flat.lines[""]) == 300
 
 
