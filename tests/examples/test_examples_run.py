@@ -104,3 +104,13 @@ def test_rotations_train_in_trl_and_merge(data, tmp_path, method, factor):
     merged[2].load_state_dict(torch.load(tmp_path / "merged.pt", weights_only=True))
     tolerance = 5e-2 if dispatch.cpu_multiplies_bfloat16() else 1e-5
     assert all(tiny.error(tiny.logits(model), trained) < tolerance for model in merged)
+
+
+@pytest.mark.exhaustive
+def test_the_grpo_task_has_right_answers_and_holds_its_test_out(llama, tmp_path):
+    printed = run_example("grpo_largest", tmp_path, "--model", llama, "--steps", 1, "--held-out", 4)
+    train, test = ((tmp_path / f"{n}.jsonl").read_text().splitlines() for n in ("train", "test"))
+    assert (len(train), len(test), len({*train, *test})) == (8, 4, 12)
+    for row in map(json.loads, train + test):
+        assert row["answer"] == max(map(int, re.findall(r"\d+", row["question"])))
+    assert re.search(r"Held-out reward: \d\.\d\d before, and \d\.\d\d after", printed)
