@@ -17,7 +17,7 @@ test: lint
 
 test-all: test
 	$(PYTEST) --dist load -m exhaustive
-	NIBBLETUNE_BACKEND=reference $(PYTEST) $(addprefix tests/,adapters decoding hf models tasks training)
+	NIBBLETUNE_BACKEND=reference $(PYTEST) $(addprefix tests/,adapters decoding hf models objectives tasks training)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
