@@ -35,7 +35,8 @@ function(add_kernels name)
   if(NOT CAN_BUILD_${name})
     return()
   endif()
-  add_native_library(${name} csrc/attention.cpp csrc/blocks.cpp csrc/cached_attention.cpp
+  add_native_library(${name} csrc/attention.cpp csrc/block_codes.cpp csrc/block_rows.cpp
+    csrc/blocks.cpp csrc/cached_attention.cpp
     csrc/codes.cpp csrc/convolution.cpp csrc/decoder.cpp csrc/decoder_block.cpp csrc/delta_rule.cpp
     csrc/eight_bit.cpp csrc/matmul.cpp csrc/pointwise.cpp csrc/projections.cpp csrc/quantize.cpp
     csrc/routing.cpp csrc/series.cpp csrc/softmax.cpp csrc/threads.cpp)

@@ -12,7 +12,7 @@ namespace nt {
 
 using Index = int64_t;
 
-enum class Format : int32_t { f32, bf16, f16, nibbles, int8, three_bits, two_bits };
+enum class Format : int32_t { f32, bf16, f16, nibbles, int8, three_bits, two_bits, blocks };
 enum class Activation : int32_t { silu, gelu_tanh };
 
 // Row-major storage. The fields after `stride` serve the packed formats only.
@@ -27,6 +27,7 @@ struct Matrix {
   const float* nested_map = nullptr;
   const float* nested_offset = nullptr;
   Index first_row = 0;  // of the stored ones, since blocks of scales may straddle rows
+  int32_t block_type = 0, block_bytes = 0;  // of `blocks`, which hold their own scales: block_types.h
 };
 
 // left @ right, or left @ right.T
@@ -98,6 +99,8 @@ struct Codes {
   int32_t bits, group;  // 32 weights have one scale, or 64 nibbles may. That number divides `cols`.
   void* scales;         // bfloat16
   uint8_t* levels;      // each nibble's byte, four times over
+  int32_t block_type;   // if it is not 0, `data` is stored blocks, and needs no scales or levels
+  int32_t in_order;     // whether a word has neighbouring columns, as with blocks, or every other one
 };
 
 // out = x @ weight.T + (its share of x @ downs.T) @ up.T + bias

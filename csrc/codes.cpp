@@ -1,41 +1,23 @@
 // Integer dot products straight from the stored codes, for decoding. kernels/cpu_codes.py has the
-// arithmetic. A strip is kLanes rows of weights, one in each lane. A group is 32 columns: eight
-// words of four bytes, which are in turn the even and the odd columns of eight, as nibbles pair them.
+// arithmetic. Unless they are `in_order`, a group's words are in turn the even and the odd columns of
+// eight, as nibbles pair them.
 // Integer sums are exact and groups are added in order, so no row depends on the rows beside it.
-#include <cmath>
-#include <vector>
+#include "codes.h"
 
-#include "rows.h"
+#include <cmath>
+
 #include "threads.h"
 
-namespace nt {
+namespace nt::codes {
 namespace {
 
-constexpr Index kGroup = 32, kGroupWords = 8, kGroupSize = kGroupWords * kLanes;  // the last, of a strip
 constexpr Index kChunkGroups = kLanes / 4;  // in one vector of a row's nibbles
-// A piece of an input row has a group in each lane: its words, what cancels the weights' offset, and
-// its scale.
-constexpr Index kPiece = kLanes * kGroup, kStarts = kGroupSize, kScales = kStarts + kLanes, kPieceSize = kScales + kLanes;
-constexpr int kRowsAtOnce = kLanes / 2, kStripsAtOnce = 2;
 constexpr Index kUpRows = 16;
-
-#ifdef NT_SHORT_SUMS
-constexpr int kLevels = 63, kOffset = 64;  // so that two products fit 16 bits
-
-NT_INLINE Vec dot_word(Vec weights, Vec inputs, Vec sum) {
-  return add_words(sum, widen_shorts(byte_pairs(weights, inputs)));
-}
-#else
-constexpr int kLevels = 127, kOffset = kWeightOffset;
-
-NT_INLINE Vec dot_word(Vec weights, Vec inputs, Vec sum) { return dot_bytes(weights, inputs, sum); }
-#endif
-
-NT_INLINE Vec load_words(const uint8_t* bytes) { return load(reinterpret_cast<const float*>(bytes)); }
 
 // Writes a piece's words, and returns each group's scale: the least that `stored_as` leaves as it is.
 template <class Stored>
-NT_INLINE Vec round_piece(const Matrix& m, Index row, Index col, int levels, int offset, Stored stored_as, float* words) {
+NT_INLINE Vec round_piece(const Matrix& m, Index row, Index col, int levels, int offset, bool in_order, Stored stored_as,
+                          float* words) {
   alignas(64) float buffer[kPiece];
   const float* const values = read_row(m, row, col, std::min(kPiece, m.cols - col), kPiece, buffer);
   Vec v[kGroup / kLanes][kLanes], largest = splat(1e-20f), not_finite = splat(0);
@@ -50,7 +32,7 @@ NT_INLINE Vec round_piece(const Matrix& m, Index row, Index col, int levels, int
   const Vec scale = stored_as(largest * splat(1.0f / levels)), factor = splat(1) / scale;
   NT_UNROLL for (int word = 0; word < kGroupWords; ++word) {
     const auto byte = [&](int j) {  // adding 1.5 * 2^23 leaves the rounded value in the low bits
-      const int at = word / 2 * 8 + word % 2 + 2 * j;
+      const int at = in_order ? 4 * word + j : word / 2 * 8 + word % 2 + 2 * j;
       return and_words(fma(v[at / kLanes][at % kLanes], factor, splat(0x1.8p23f + offset)), splat_word(255));
     };
     const Vec low = add_words(byte(0), shift_words<8>(byte(1)));
@@ -60,15 +42,18 @@ NT_INLINE Vec round_piece(const Matrix& m, Index row, Index col, int levels, int
 }
 
 // The rows' first pieces lie together, then their second ones, and so on.
-void round_input(const Matrix& x, Index row, float* pieces) {
+void round_input(const Matrix& x, Index row, bool in_order, float* pieces) {
   for (Index col = 0; col < x.cols; col += kPiece) {
     float* const piece = pieces + (col / kPiece * x.rows + row) * kPieceSize;
-    store(piece + kScales, round_piece(x, row, col, 127, 0, [](Vec scale) { return scale; }, piece));
-    Vec surplus = splat(0);
+    store(piece + kScales, round_piece(x, row, col, 127, 0, in_order, [](Vec scale) { return scale; }, piece));
+    Vec halves[2] = {splat(0), splat(0)};
     NT_UNROLL for (int word = 0; word < kGroupWords; ++word) {
-      surplus = dot_word(splat_word(kOffset * 0x01010101u), load(piece + word * kLanes), surplus);
+      halves[word / 4] = dot_word(splat_word(0x01010101), load(piece + word * kLanes), halves[word / 4]);
     }
-    store(piece + kStarts, subtract_words(splat(0), surplus));
+    const Vec sum = add_words(halves[0], halves[1]);
+    store(piece + kStarts, multiply_words(sum, splat_word(0u - kOffset)));
+    store(piece + kSums, words_to_floats(sum));
+    NT_UNROLL for (int i = 0; i < 2; ++i) store(piece + kSums + (i + 1) * kLanes, words_to_floats(halves[i]));
   }
 }
 
@@ -85,7 +70,7 @@ void round_weights(const Matrix& source, Index strip, const Codes& codes) {
   alignas(64) float pieces[kLanes][kPieceSize] = {};
   for (Index col = 0; col < codes.cols; col += kPiece) {
     for (Index i = 0, row = strip * kLanes; i < kLanes && row < codes.rows; ++i, ++row) {
-      store(pieces[i] + kStarts, round_piece(source, row, col, kLevels, kOffset, up_to_bf16, pieces[i]));
+      store(pieces[i] + kStarts, round_piece(source, row, col, kLevels, kOffset, codes.in_order, up_to_bf16, pieces[i]));
     }
     for (Index word = 0; word <= kGroupWords; ++word) {  // and then the scales
       Vec v[kLanes];
@@ -119,15 +104,7 @@ struct Nibbles {
   Vec levels;
 
   Nibbles(const Codes& codes, Index strip) : stride(codes.cols / 2), levels(load_words(codes.levels)) {
-    bytes = static_cast<const uint8_t*>(codes.data) + strip * kLanes * stride;
-    // A row's last chunk runs on into the next row. The last strip may have neither that nor all its rows.
-    const Index stored = (codes.rows - strip * kLanes) * stride, read = (kLanes - 1) * stride + round_up(stride, sizeof(Vec));
-    if (stored < read) {
-      thread_local std::vector<uint8_t> copy;
-      copy.assign(bytes, bytes + stored);
-      copy.resize(read);
-      bytes = copy.data();
-    }
+    bytes = readable_strip(codes, strip, stride, round_up(stride, sizeof(Vec)));
   }
 
   // Calls use(group, its eight words) for the groups of one chunk. A later strip is fetched meanwhile.
@@ -189,8 +166,6 @@ struct Panel {
   alignas(64) float scales[kStripsAtOnce][kLanes][kLanes];
   Index groups;
 };
-
-using Totals = Vec[kStripsAtOnce];  // of one input row
 
 template <int Rows, int Strips>
 void multiply_tile(const Panel& panel, const float* pieces, Totals* totals) {
@@ -275,8 +250,13 @@ struct Task {
     for (Index strip = first; strip < last; strip += kStripsAtOnce) {
       const Index strips = std::min<Index>(kStripsAtOnce, last - strip);
       for (Index k = 0; k < projection->rank * strips; k += 2) NT_PREFETCH(up_of(strip) + k * kUpRows);
-      if (input.rows > 1) multiply_rows(projection->weight, strip, strips, input.pieces, input.rows, totals);
-      for (Index s = 0; input.rows == 1 && s < strips; ++s) totals[0][s] = multiply_one_row(projection->weight, strip + s, input.pieces);
+      if (projection->weight.block_type) {
+        multiply_blocks(projection->weight, strip, strips, input.pieces, input.rows, totals);
+      } else if (input.rows > 1) {
+        multiply_rows(projection->weight, strip, strips, input.pieces, input.rows, totals);
+      } else {
+        for (Index s = 0; s < strips; ++s) totals[0][s] = multiply_one_row(projection->weight, strip + s, input.pieces);
+      }
       for (Index row = 0; row < input.rows; ++row) {
         for (Index s = 0; s < strips; ++s) finish(input, strip + s, row, totals[row][s]);
       }
@@ -301,9 +281,10 @@ int multiply(int threads, const CodeProjection* each, Index count, const Input& 
 }
 
 }  // namespace
-}  // namespace nt
+}  // namespace nt::codes
 
 using namespace nt;
+using namespace nt::codes;
 
 int nt_make_codes(int threads, const Matrix* source, const Codes* codes) {
   for (int i = 0; codes->bits == 4 && i < 64; ++i) {
@@ -323,7 +304,7 @@ int nt_project_codes(int threads, const CodeProjections* group) try {
   const Input input{pieces, narrow, x.rows, ranks};
   const CodeProjection downs{group->downs, nullptr, 0, nullptr, {Format::f32, narrow, x.rows, ranks, ranks}};
   const auto round_rows = [&](Index first, Index last) {
-    for (Index row = first; row < last; ++row) round_input(x, row, pieces);
+    for (Index row = first; row < last; ++row) round_input(x, row, group->each->weight.in_order, pieces);
   };
   return parallel_ranges(threads, x.rows, 8, round_rows) || (ranks && multiply(threads, &downs, 1, input)) ||
          multiply(threads, group->each, group->count, input);

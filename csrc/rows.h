@@ -119,12 +119,20 @@ void decode_int8(const int8_t* codes, float absmax, Index count, T* out) {
   }
 }
 
+// Of the block that holds the weight `at` of the flattened matrix.
+NT_INLINE Index block_offset(const Matrix& m, Index at) { return (at >> m.block_shift) * m.block_bytes; }
+
+template <class T>
+void decode_blocks(const Matrix& m, Index row, Index col, Index count, T* out);  // block_rows.cpp
+
 template <class T>
 void copy_row(const Matrix& m, Index row, Index col, Index count, T* out) {
   row += m.first_row;
   const Index at = row * m.stride + col;
   if (m.format == Format::nibbles) {
     decode_nibbles(m, at, count, out);
+  } else if (m.format == Format::blocks) {
+    decode_blocks(m, row, col, count, out);
   } else if (m.format == Format::three_bits) {
     decode_narrow<3>(m, at, count, out);
   } else if (m.format == Format::two_bits) {
@@ -167,9 +175,11 @@ inline void write_row(const Matrix& m, Index row, Index col, Index count, const 
 NT_INLINE void prefetch_row(const Matrix& m, Index row, Index col, Index count) {
   constexpr int bits_per_value[] = {32, 16, 16, 4, 8, 3, 2};
   if (row >= m.rows) return;
-  const int bits = bits_per_value[static_cast<int>(m.format)];
-  const char* start = static_cast<const char*>(m.data) + (((m.first_row + row) * m.stride + col) * bits >> 3);
-  const Index bytes = count * bits >> 3;
+  const auto offset_of = [&](Index at) {
+    return m.format == Format::blocks ? block_offset(m, at) : at * bits_per_value[static_cast<int>(m.format)] >> 3;
+  };
+  const char* start = static_cast<const char*>(m.data) + offset_of((m.first_row + row) * m.stride + col);
+  const Index bytes = offset_of(count) + m.block_bytes;
   for (Index offset = 0; offset < bytes; offset += 64) NT_PREFETCH(start + offset);
   NT_PREFETCH(start + bytes);
 }

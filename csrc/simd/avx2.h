@@ -122,6 +122,15 @@ NT_INLINE Vec shift_words(Vec a) { return from_words(_mm256_slli_epi32(words_of(
 template <int Bits>
 NT_INLINE Vec shift_words_down(Vec a) { return from_words(_mm256_srli_epi32(words_of(a), Bits)); }
 
+NT_INLINE Vec shift_words(Vec a, int bits) { return from_words(_mm256_slli_epi32(words_of(a), bits)); }
+NT_INLINE Vec shift_words_down(Vec a, int bits) { return from_words(_mm256_srli_epi32(words_of(a), bits)); }
+NT_INLINE Vec bytes_to_words(const uint8_t* p) { return from_words(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)p))); }
+
+NT_INLINE Vec halves_to_floats(Vec a) {
+  const __m256i low = _mm256_and_si256(words_of(a), _mm256_set1_epi32(0xffff));
+  return {_mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)))};
+}
+
 #ifdef NT_BYTE_DOT
 constexpr int kWeightOffset = 128;
 constexpr int kByteTileRows = 4, kByteTileStrips = 3;

@@ -146,6 +146,11 @@ NT_INLINE Vec shift_words(Vec a) { return from_words(_mm512_slli_epi32(words_of(
 template <int Bits>
 NT_INLINE Vec shift_words_down(Vec a) { return from_words(_mm512_srli_epi32(words_of(a), Bits)); }
 
+NT_INLINE Vec shift_words(Vec a, int bits) { return from_words(_mm512_slli_epi32(words_of(a), bits)); }
+NT_INLINE Vec shift_words_down(Vec a, int bits) { return from_words(_mm512_srli_epi32(words_of(a), bits)); }
+NT_INLINE Vec bytes_to_words(const uint8_t* p) { return from_words(_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i*)p))); }
+NT_INLINE Vec halves_to_floats(Vec a) { return {_mm512_cvtph_ps(_mm512_cvtepi32_epi16(words_of(a)))}; }
+
 #ifdef NT_BYTE_DOT
 constexpr int kWeightOffset = 128;
 constexpr int kByteTileRows = 8, kByteTileStrips = 3;

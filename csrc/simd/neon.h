@@ -192,6 +192,18 @@ NT_INLINE Vec shift_words(Vec a) { return on_words(a, a, [](auto x, auto) { retu
 template <int Bits>
 NT_INLINE Vec shift_words_down(Vec a) { return on_words(a, a, [](auto x, auto) { return vshrq_n_u32(x, Bits); }); }
 
+NT_INLINE Vec shift_words(Vec a, int bits) {
+  return on_words(a, a, [bits](auto x, auto) { return vshlq_u32(x, vdupq_n_s32(bits)); });
+}
+
+NT_INLINE Vec shift_words_down(Vec a, int bits) { return shift_words(a, -bits); }
+NT_INLINE Vec bytes_to_words(const uint8_t* p) { return join_halves(vmovl_u8(vld1_u8(p)), vdupq_n_u16(0)); }
+
+NT_INLINE Vec halves_to_floats(Vec a) {
+  const float16x8_t values = vreinterpretq_f16_u16(vuzp1q_u16(vreinterpretq_u16_f32(a.low), vreinterpretq_u16_f32(a.high)));
+  return {vcvt_f32_f16(vget_low_f16(values)), vcvt_high_f32_f16(values)};
+}
+
 NT_INLINE Vec words_to_floats(Vec a) {
   return {vcvtq_f32_s32(vreinterpretq_s32_f32(a.low)), vcvtq_f32_s32(vreinterpretq_s32_f32(a.high))};
 }

@@ -11,6 +11,8 @@
 //   transpose               of kLanes vectors
 //   add_words subtract_words multiply_words and_words xor_words shift_words shift_words_down words_to_floats
 //                           on lanes that hold 32-bit integers
+//   bytes_to_words          loads kLanes unsigned bytes as such lanes
+//   halves_to_floats        the float16 in the low half of each
 //   look_up_bytes           each byte's entry, from 0 to 15, in a table that repeats every 16 bytes
 //   kByteTileRows, kByteTileStrips   the register tile of 8-bit products
 // and for those products, either

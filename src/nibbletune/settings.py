@@ -25,6 +25,7 @@ TASKS = ("causal-lm", "classify", "regress", "tag", "embed", "seq2seq")
 # Each is a module of objectives/.
 OBJECTIVES = ("supervised", "dpo", "kto", "grpo", "distill")
 QUANT_TYPES = ("nf4", "fp4", "int8", "nf3", "nf2")
+GGUF_TYPES = ("q4_k_m", "q4_0", "q5_k_m", "q6_k", "q8_0", "iq4_nl")
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 DEFAULT_BATCH_SIZE = 8
 DEFAULT_MAX_LENGTH = 1024
@@ -36,7 +37,8 @@ ALTERNATIVES = (
     ("save_every", "saves_per_epoch"),
 )
 
-MODEL_HELP = "A Hub name, a model folder, a bitsandbytes checkpoint or a run."
+MODEL_HELP = "A Hub name, a model folder, a run, FILE.gguf, owner/repo:Q4_K_M or ollama:NAME."
+GGUF_HELP = f"For GGUF: {', '.join(GGUF_TYPES[:-1])} or {GGUF_TYPES[-1]}."
 DATA_HELP = "JSONL, JSON, CSV, TSV, xlsx, Parquet, CoNLL, .txt, a folder or a Hub name. Repeatable."
 TASK_HELP = f"{', '.join(TASKS[:-1])} or {TASKS[-1]}."
 OBJECTIVE_HELP = f"{', '.join(OBJECTIVES[:-1])} or {OBJECTIVES[-1]}."
@@ -126,6 +128,15 @@ def known_quant_type(name: object) -> str:
             f"Unknown quantization type '{kind}'. Choose from: {', '.join(QUANT_TYPES)}."
         )
     return kind
+
+
+def known_gguf_type(name: str) -> str:
+    if name.lower() not in GGUF_TYPES:
+        raise NibbletuneError(
+            f"For GGUF, --quant is one of {', '.join(GGUF_TYPES)}, and not '{name}'. For other "
+            "types, leave it out and run llama-quantize on the result."
+        )
+    return name.lower()
 
 
 def known_block_size(size: object) -> int:
@@ -289,6 +300,9 @@ class _Checkpoints(BaseModel):
 class _Reporting(BaseModel):
     samples: int = _flag(3, "Answers to show in report.html.", ge=0)
     report_to: _Names = _flag(None, "Trackers, as tensorboard,wandb.")
+    export_format: Annotated[Literal["gguf", "gguf-adapter"] | None, _AnyCase] = _flag(
+        None, "gguf or gguf-adapter: stop before training if `merge` could not write it."
+    )
     push_to_hub: str | None = _flag(None, "The repository to upload to, as you/name.")
 
 

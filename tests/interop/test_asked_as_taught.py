@@ -15,7 +15,8 @@ from nibbletune.data.answers import Answers
 from nibbletune.data.chat import ChatFormat, stop_token_ids
 from nibbletune.data.encoding import encode_prompt
 from nibbletune.data.templates import template_for
-from nibbletune.formats import gguf_vocabulary, ollama
+from nibbletune.formats import ollama
+from nibbletune.formats.gguf import vocabulary
 from nibbletune.formats.prompting import Prompting
 
 MOST_USED = {"llama3_2", "qwen2_5", "qwen3", "qwen3_5_think", "qwen3_5_nothink", "gemma3"}
@@ -115,7 +116,7 @@ def test_each_answer_is_trained_once_after_the_prompt_for_its_history(
     caplog.clear()
     stops = stop_token_ids(tokenizer)
     modelfile = ollama.modelfile(tokenizer, stops, Prompting(), ChatFormat(tokenizer).prompt)
-    bos = tokenizer.bos_token * gguf_vocabulary.adds_bos(tokenizer)
+    bos = tokenizer.bos_token * vocabulary.adds_bos(tokenizer)
     answered = [index for index, turn in enumerate(messages) if turn["role"] == "assistant"]
     found = sorted(trained_answers(examples), key=lambda pair: len(pair[0]))
     for index, (before, answer) in zip(answered, found, strict=True):

@@ -1,94 +1,22 @@
 """Exported GGUF files, read by the real llama.cpp."""
 
-import json
-import shutil
-import subprocess
-import time
-import urllib.request
-from contextlib import contextmanager, suppress
-from pathlib import Path
-
-import processes
+import gguf
+import llama_cpp
 import pytest
 import tiny
-import torch
 import transformers
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from llama_cpp import TEXT, served, trained_tokenizer
 
 import nibbletune as nt
-from nibbletune.formats import gguf_vocabulary
+from nibbletune.hf.loading import load_tokenizer
 from nibbletune.jobs.merge.gguf import merge_to_gguf
 
-PREFIX = Path(__file__).parents[2] / "build/llama.cpp"
-TEXT = "We'll PAY 1234567 dollars,  café naïve 日本語\n\n\tdef f(x):/\n  return xY + 10.5!"
 OPTIONS = {"base": None, "base_quant": None, "onto_original": False, "overwrite": False}
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 512}
 SCALED = {"factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 500.0}
 LINEAR = {"rope_type": "linear", "factor": 2.0}
 LLAMA3 = SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-
-
-@pytest.fixture(scope="module")
-def program():
-    server = Path(shutil.which("llama-server") or PREFIX / "bin/llama-server")
-    if not server.exists() and shutil.which("micromamba"):
-        create = ["micromamba", "create", "-qy", "-p", PREFIX, "-c", "conda-forge"]
-        done = subprocess.run([*create, "llama.cpp=*=cpu*"], capture_output=True, text=True)
-        assert server.exists(), done.stderr
-    if not server.exists():
-        pytest.skip("needs llama-server, or micromamba and conda-forge to install it")
-    return server
-
-
-@contextmanager
-def served(program, folder):
-    port = processes.free_port()
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def ask(route, **body):
-        with direct.open(f"http://127.0.0.1:{port}/{route}", json.dumps(body).encode()) as answer:
-            return json.load(answer)
-
-    flags = ["-m", folder / "model.gguf", "--port", str(port), "-t", "1", "-c", "256", "--jinja"]
-    log = folder.parent / "server.log"
-    with log.open("w") as file, subprocess.Popen([program, *flags], stderr=file) as server:
-        try:
-            for _ in range(1200):
-                assert server.poll() is None, log.read_text(errors="replace")
-                with suppress(OSError):
-                    ask("tokenize", content="a")
-                    break
-                time.sleep(0.05)
-            yield ask
-        finally:
-            server.kill()
-
-
-def trained_tokenizer(kind):
-    """With the structure of a real one of this kind, and merges learnt from TEXT."""
-    special = tiny.SPECIAL_TOKENS
-    if kind == "sentencepiece":
-        core, alphabet = Tokenizer(models.BPE(byte_fallback=True)), []
-        core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
-        special = [*special, "<unk>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    else:
-        core, alphabet = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
-        cuts = next(cuts for cuts, name in gguf_vocabulary._CUTS.items() if name == kind)
-        steps = {"digits": [pre_tokenizers.Digits(individual_digits=True)], "words": []}
-        first = steps.get(cuts[0], [pre_tokenizers.Split(Regex(cuts[0]), "isolated")])
-        last = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex="words" in cuts)
-        core.pre_tokenizer = pre_tokenizers.Sequence([*first, last])
-        core.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(vocab_size=500, special_tokens=special, initial_alphabet=alphabet)
-    core.train_from_iterator([TEXT.replace("本", "").replace("\n", "\n" * bool(alphabet))], trainer)
-    stored = json.loads(core.to_str())
-    stored["added_tokens"] = stored["added_tokens"][: len(tiny.SPECIAL_TOKENS)]
-    if kind == "sentencepiece":
-        stored["pre_tokenizer"]["split"] = False
-    core = Tokenizer.from_str(json.dumps(stored))
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=tiny.CHAT_TEMPLATE
-    )
+TOKENS = list(range(40, 240, 9))
 
 
 def adapter_on(folder, kind="llama", words="gpt-2", **settings):
@@ -113,7 +41,7 @@ def adapter_on(folder, kind="llama", words="gpt-2", **settings):
     ids=str,
 )
 def test_it_has_the_tokens_and_the_odds_of_the_adapted_model(
-    program, tmp_path, kind, words, settings, written, tolerance
+    tmp_path, kind, words, settings, written, tolerance
 ):
     model = adapter_on(tmp_path, kind, words, **settings)
     quant, dtype = (written, "auto") if written == "q8_0" else ("none", written)
@@ -121,19 +49,17 @@ def test_it_has_the_tokens_and_the_odds_of_the_adapted_model(
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "base")
     text = f"<|im_start|>{TEXT} 54321 1234<|im_end|>returns<|im_end|>"
     tokens = tokenizer.encode(text, add_special_tokens=False)
-    with served(program, tmp_path / "out") as ask:
+    with served(tmp_path / "out/model.gguf") as ask:
         assert ask("tokenize", content=text, add_special=True)["tokens"] == tokens
-        answer = ask("completion", prompt=tokens, n_predict=1, n_probs=20, grammar="root ::= [a-z]")
-    odds = {
-        top["id"]: top["logprob"] for top in answer["completion_probabilities"][0]["top_logprobs"]
-    }
-    expected = model(torch.tensor([tokens])).logits[0, -1].log_softmax(0)[list(odds)]
-    assert (torch.tensor(list(odds.values())) - expected).abs().max() < tolerance
+        assert llama_cpp.gap(ask, model, tokens) < tolerance
+    again = load_tokenizer(str(tmp_path / "out/model.gguf"))
+    assert again.encode(text, add_special_tokens=False) == tokens
+    assert tiny.error(tiny.logits(tiny.load(tmp_path / "out")), tiny.logits(model)) < tolerance / 4
 
 
-def test_a_trained_model_answers_through_its_template_and_stops(program, run, tmp_path):
+def test_a_trained_model_answers_through_its_template_and_stops(run, tmp_path):
     merge_to_gguf(str(run), tmp_path / "out", "none", dtype="auto", **OPTIONS)
-    with served(program, tmp_path / "out") as ask:
+    with served(tmp_path / "out/model.gguf") as ask:
         turn = {"role": "user", "content": "qqq?"}
         answer = ask("v1/chat/completions", messages=[turn], temperature=0, max_tokens=20)
     (choice,) = answer["choices"]
@@ -157,10 +83,98 @@ def test_the_name_of_the_output_changes_nothing_in_the_file(run, tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "settings", "named"),
-    [("gemma2", {}, "gemma2"), ("llama", {"hidden_act": "gelu"}, "the activation gelu")],
+    [("gpt2", {}, "gpt2"), ("llama", {"hidden_act": "gelu"}, "hidden_act = gelu")],
 )
 def test_another_architecture_is_refused_with_the_route_that_works(tmp_path, kind, settings, named):
     adapter_on(tmp_path, kind, **settings)
     with pytest.raises(nt.NibbletuneError, match=rf"not for {named}\. Merge without .*convert_hf"):
         merge_to_gguf(str(tmp_path / "run"), tmp_path / "out", "none", dtype="auto", **OPTIONS)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.exhaustive] * (index > 3))
+        for index, name in enumerate(llama_cpp.FAMILIES)
+    ],
+)
+def test_a_family_has_the_same_odds_going_out_coming_in_and_with_an_adapter(tmp_path, name):
+    base = llama_cpp.save_family(name, tmp_path / "base")
+    has_experts = "MoE" in name or name in ("Mixtral", "gpt-oss")
+    experts = {"target_parameters": ["gate_up_proj", "down_proj"]} if has_experts else {}
+    model = tiny.adapt(tiny.load(base), **experts)
+    model.save_pretrained(tmp_path / "run")
+    nt.merge(tmp_path / "run", tmp_path / "out", format="gguf", dtype="float32")
+    with served(tmp_path / "out/model.gguf") as ask:
+        assert llama_cpp.gap(ask, model, TOKENS) < 0.03
+
+    file = llama_cpp.quantized(tmp_path / "out/model.gguf", tmp_path / "q5.gguf", "Q5_1")
+    model = tiny.load(file)
+    # Decoded, since llama.cpp rounds its activations when it multiplies by blocks.
+    floats = llama_cpp.quantized(file, tmp_path / "f32.gguf", "F32", "--allow-requantize")
+    with served(floats) as ask:
+        assert llama_cpp.gap(ask, model, TOKENS) < 0.03
+        assert llama_cpp.gap(ask, tiny.adapt(model, **experts), TOKENS) > 0.1
+    model.save_pretrained(tmp_path / "second")
+    nt.merge(tmp_path / "second", tmp_path / "lora", format="gguf-adapter")
+    with served(floats, "--lora", tmp_path / "lora/adapter.gguf") as ask:
+        assert llama_cpp.gap(ask, model, TOKENS) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("name", "mix"),
+    [
+        ("Llama 3", "q4_k_m"),
+        *(
+            pytest.param(name, mix, marks=pytest.mark.exhaustive)
+            for name, mixes in {
+                "Qwen2.5": ("q4_0", "q5_k_m", "q6_k", "q8_0", "iq4_nl"),
+                "Mixtral": ("q4_k_m", "iq4_nl"),
+                "Phi-3 and Phi-4": ("q4_k_m",),
+                "Gemma 4": ("q4_k_m",),
+            }.items()
+            for mix in mixes
+        ),
+    ],
+)
+def test_a_mix_has_the_types_of_llama_cpp_and_rounds_as_well(tmp_path, name, mix):
+    sizes = {"hidden_size": 256, "num_attention_heads": 16, "num_hidden_layers": 8}
+    sizes |= {"num_local_experts": 8} if name == "Mixtral" else {}
+    sizes |= {"layer_types": ["sliding_attention", "full_attention"] * 4} if "Gemma" in name else {}
+    base = llama_cpp.save_family(name, tmp_path / "base", **sizes)
+    tiny.adapt(tiny.load(base)).save_pretrained(tmp_path / "run")
+    nt.merge(tmp_path / "run", tmp_path / "float", format="gguf", dtype="float32")
+    theirs = llama_cpp.quantized(tmp_path / "float/model.gguf", tmp_path / "theirs.gguf", mix)
+    nt.quantize_checkpoint(tmp_path / "float", tmp_path / "ours", mix)
+    files = (tmp_path / "float/model.gguf", theirs, tmp_path / "ours/model.gguf")
+    exact, *both = ({t.name: t for t in gguf.GGUFReader(file).tensors} for file in files)
+    types = [{key: tensor.tensor_type.name for key, tensor in each.items()} for each in both]
+    for key in ["per_layer_model_proj.weight"] * ("Gemma" in name):  # it stays as it came
+        assert [each.pop(key) for each in types] == ["F32", "F16"]
+    assert types[0] == types[1]
+    errors = [
+        sum(
+            ((gguf.dequantize(t.data, t.tensor_type) - exact[k].data) ** 2).sum()
+            for k, t in each.items()
+        )
+        for each in both
+    ]
+    assert errors[1] < 1.01 * errors[0]
+
+
+def test_the_check_passes_for_both_files_and_fails_for_a_changed_one(
+    run, data, tmp_path, result, monkeypatch
+):
+    monkeypatch.setenv("PATH", str(llama_cpp.program("llama-server").parent), prepend=":")
+    check = result("merge", run, "--format", "gguf", "--out", tmp_path / "out", "--check")["check"]
+    assert check["passed"] and check["same_prompt"] and check["kl_divergence"] < 1e-3
+    flags = ["--data", data, "--out", tmp_path / "run", "--lr", 0.02, "--max-steps", 8]
+    result("train", "--model", tmp_path / "out/model.gguf", "--quant", "none", *flags)
+    merge = ["merge", tmp_path / "run", "--format", "gguf-adapter", "--check", "--overwrite"]
+    assert result(*merge, "--out", tmp_path / "a, b")["check"]["passed"]
+
+    add = gguf.GGUFWriter.add_float32  # for the adapter's alpha
+    monkeypatch.setattr(gguf.GGUFWriter, "add_float32", lambda self, key, v: add(self, key, -v))
+    check = result(*merge, "--out", tmp_path / "a, b")["check"]
+    assert check["same_tokens"] and not check["passed"] and check["kl_divergence"] > 0.02

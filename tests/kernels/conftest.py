@@ -27,7 +27,7 @@ DEFINES = {
 }
 ONLY_BYTES_DIFFER = ("avxvnni", "avx512vnni", "neondot")  # from the library below them
 ONLY_ON_THE_CPU = ("eight_bit", "dropout", "delta_rule", "routing", "decoder_block")
-ONLY_ON_THE_CPU += ("codes", "decoder")
+ONLY_ON_THE_CPU += ("codes", "decoder", "block_types")
 SLOW_IF_INTERPRETED = ("test_so_do_", "test_one_row_against")  # `make test` runs a fifth of these
 EMULATED = [name for name in (*DEFINES, *arm.CPUS, "triton") if name not in NATIVE]
 
@@ -70,7 +70,7 @@ def _adds_nothing(item):
     if given.get("backend") == "device":
         return item.config.getoption("device") == "cpu" or of_the_cpu
     if given.get("backend") in ONLY_BYTES_DIFFER:
-        return item.path.name not in ("test_eight_bit.py", "test_codes.py")
+        return item.path.name not in ("test_eight_bit.py", "test_codes.py", "test_block_types.py")
     if given.get("backend") != "triton" or of_the_cpu:
         return given.get("backend") == "triton"
     inherited = any(name in item.name for name in ("attention", "block_pro", "skew", "scale_col"))

@@ -30,12 +30,12 @@ class ExpertLora(Method):
     def keyed(self, layer: str) -> dict[str, nn.Parameter]:
         return super().keyed(self._owner)
 
-    def _factors(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def factors(self) -> tuple[torch.Tensor, torch.Tensor]:
         ups = self.lora_B.weight.unflatten(1, (-1, self._count)).permute(2, 0, 1)
         return self.lora_A.weight.unflatten(0, (self._count, -1)), ups.contiguous()
 
     def forward(self, base: View, x: experts.Routed) -> torch.Tensor:  # type: ignore[override]
-        factors = list(zip(*self._factors(), strict=True))
+        factors = list(zip(*self.factors(), strict=True))
         if isinstance(base.layer, experts.Stack) and (
             base.layer.weight.requires_grad or base.layer.is_transposed
         ):
@@ -43,7 +43,7 @@ class ExpertLora(Method):
         return experts.routed_product(x, layers.weight_of(base.layer), factors, self.scale)
 
     def adapted_matrix(self, base: View) -> torch.Tensor:
-        dense, (downs, ups) = base.dense().unflatten(0, (self._count, -1)), self._factors()
+        dense, (downs, ups) = base.dense().unflatten(0, (self._count, -1)), self.factors()
         return dense.baddbmm(ups.to(dense), downs.to(dense), alpha=self.scale).flatten(0, 1)
 
 

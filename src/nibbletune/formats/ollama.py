@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from nibbletune.errors import NibbletuneError, log
-from nibbletune.formats import descriptions, gguf_model, gguf_vocabulary
+from nibbletune.formats import descriptions, file_names
+from nibbletune.formats.gguf import vocabulary
 from nibbletune.formats.prompting import Prompting
 
 PromptFor = Callable[..., str]  # of a history, and perhaps tools
@@ -31,14 +32,21 @@ class _Pieces(NamedTuple):
         return self.opening + earlier * (questions - 1) + last
 
 
-def modelfile(tokenizer: Any, stops: list[int], taught: Prompting, prompt_for: PromptFor) -> str:
-    lines = [f"# {descriptions.MARK}", f"FROM ./{gguf_model.MODEL_FILE}"]
+def modelfile(
+    tokenizer: Any, stops: list[int], taught: Prompting, prompt_for: PromptFor, base: str = ""
+) -> str:
+    """With a `base`, which is a path or one of Ollama's names, it is for an adapter."""
+    if '"' in base or not base.isprintable():
+        raise NibbletuneError(f"A Modelfile cannot name {base!r}. Give that file a plainer name.")
+    base = f'"{base}"' if " " in base else base
+    lines = [f"# {descriptions.MARK}", f"FROM {base or f'./{file_names.GGUF_MODEL}'}"]
+    lines += [f"ADAPTER ./{file_names.GGUF_ADAPTER}"] * bool(base)
     template: str | None = "{{ .Prompt }}" + _go_text(taught.separator or "")
     # The Modelfile's own strings have no escapes, so another system prompt goes into the template.
     system = taught.system or ""
     is_quotable = '""' not in f'"{system}"' and system.replace("\n", "").isprintable()
     if tokenizer.chat_template:
-        bos = tokenizer.bos_token if gguf_vocabulary.adds_bos(tokenizer) else ""
+        bos = tokenizer.bos_token if vocabulary.adds_bos(tokenizer) else ""
 
         def ask(*arguments: Any) -> str:
             with suppress(NibbletuneError):

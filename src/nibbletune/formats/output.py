@@ -25,6 +25,7 @@ _RESULT_FILES = (
     "additional_chat_templates",
     "config.json",
     file_names.GGUF_MODEL,
+    file_names.GGUF_ADAPTER,
     "generation_config.json",
     "model.safetensors*",
     "model-*-of-*.safetensors",
@@ -81,7 +82,8 @@ def output_folder(folder: Path, inputs: Iterable[str | Path]) -> Iterator[None]:
         raise NibbletuneError(f"{folder} is a file. --out takes a folder.")
     own, saved = folder.resolve(), folder.resolve() / run.CHECKPOINTS_FOLDER
     read = [Path(source).resolve() for source in inputs]
-    if any(path == own or path.parent == saved for path in read):
+    results = [path.resolve() for path in result_files(folder)]
+    if any(path == own or path.parent == saved or path in results for path in read):
         raise NibbletuneError(f"{folder} is an input of this command. Choose another --out.")
     with atomic.claimed(folder):
         yield

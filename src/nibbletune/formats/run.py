@@ -44,10 +44,10 @@ class BaseRecord(BaseModel):
         return self.model_copy(update={"task": task})
 
     def locate(self, run: Path) -> str | None:
-        """Prefers the neighbouring folder only when the recorded one is gone."""
-        if self.source and self.relative_source and not Path(self.source).is_dir():
+        """Prefers the neighbouring folder or file only when the recorded one is gone."""
+        if self.source and self.relative_source and not Path(self.source).exists():
             neighbour = (run / self.relative_source).resolve()
-            if neighbour.is_dir():
+            if neighbour.exists():
                 return str(neighbour)
         return self.source
 

@@ -4,7 +4,16 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import (
+    HfApi,
+    constants,
+    hf_hub_download,
+    scan_cache_dir,
+    try_to_load_from_cache,
+)
+
+from nibbletune.errors import NibbletuneError
+from nibbletune.hf.hub import why_not_served
 
 _SECONDS_TO_ANSWER = 10
 
@@ -43,6 +52,30 @@ def file_of(source: str, name: str) -> Path | None:
     if (listing := _listing(source, None)) and name not in listing.files:
         return None
     return Path(hf_hub_download(source, name, revision=listing and listing.commit))
+
+
+def names_in(source: str, revision: str | None) -> list[str]:
+    """A model's files on the Hub or, if that does not answer, those that are downloaded."""
+    if listing := _listing(source, revision):
+        return listing.files
+    for repository in scan_cache_dir().repos if Path(constants.HF_HUB_CACHE).exists() else ():
+        for each in repository.revisions if repository.repo_id == source else ():
+            if (revision or "main") in (each.commit_hash, *each.refs):
+                return [f.file_path.relative_to(each.snapshot_path).as_posix() for f in each.files]
+    try:
+        return HfApi().list_repo_files(source, revision=revision)
+    except Exception as error:  # the network can raise any kind
+        raise NibbletuneError(f"Cannot download {source}: {why_not_served(error)}") from error
+
+
+def fetched(source: str, name: str, revision: str | None) -> Path:
+    offline = not _listing(source, revision) or bool(
+        if_downloaded(source, revision, re.escape(name))
+    )
+    try:
+        return Path(hf_hub_download(source, name, revision=revision, local_files_only=offline))
+    except Exception as error:  # as above
+        raise NibbletuneError(f"Cannot download {name}: {why_not_served(error)}") from error
 
 
 def _listing(source: str, revision: str | None) -> _Listing | None:

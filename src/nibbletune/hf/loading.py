@@ -18,9 +18,11 @@ from nibbletune.adapters.config import TaskType
 from nibbletune.errors import NibbletuneError, log, some_of
 from nibbletune.formats import cache
 from nibbletune.formats.run import BaseRecord
+from nibbletune.hf import stored_blocks
 from nibbletune.hf.absent_towers import towers_may_be_absent
-from nibbletune.hf.classes import LABEL_HEADS, model_class
+from nibbletune.hf.classes import LABEL_HEADS, model_class, without_weights
 from nibbletune.hf.downloads import if_downloaded
+from nibbletune.hf.gguf_names import gguf_file, is_gguf
 from nibbletune.hf.hub import why_not_served
 from nibbletune.hf.loaded_models import dequantize_model
 from nibbletune.hf.packed_cache import cached_packing
@@ -64,7 +66,10 @@ def load_base(
     # `use_kernels` would fetch and run code from the Hub.
     options = {"use_safetensors": True, "use_kernels": False, "trust_remote_code": False} | options
     config, options = _load_config(source, options)
-    stored = adopt_stored_quantization(config)
+    in_blocks = stored_blocks.foreign_settings(config)
+    if in_blocks and isinstance(quant, QuantConfig):
+        raise _already_quantized(source, stored_blocks.name_of(in_blocks), quant)
+    stored = None if in_blocks else adopt_stored_quantization(config)
     if stored and isinstance(quant, QuantConfig):
         _check_same_quantization(source, stored, quant)
     elif isinstance(quant, QuantConfig):
@@ -75,11 +80,12 @@ def load_base(
     headless = head == TaskType.FEATURE_EXTRACTION
     may_be_new = head in LABEL_HEADS or headless or head_follows  # of the head and the pooler
     chosen = model_class(config, head, architecture)
+    skeleton = (in_blocks or is_gguf(source)) and without_weights(config, head, architecture)
     is_local = Path(source).is_dir()
     located = str(Path(source, options.get("subfolder", "")).resolve()) if is_local else source
     try:
         with ExitStack() as loading:
-            is_cached = not stored and _may_use_cache(options)
+            is_cached = not (stored or is_gguf(source)) and _may_use_cache(options)
             packing = loading.enter_context(cached_packing(located)) if is_cached else None
             through = packing.around if packing else None
             files = loading.enter_context(
@@ -90,10 +96,21 @@ def load_base(
             if uncast:
                 loading.enter_context(_keeping_stored_dtypes())
             pad = take_pad_without_row(config)
-            options |= _if_downloaded(source, options, _MODEL_FILES)
-            model, report = chosen.from_pretrained(
-                source, config=config, dtype=dtype or "auto", output_loading_info=True, **options
-            )
+            if skeleton:
+                hub = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
+                read = stored_blocks.read_stored(source, config, skeleton, hub)
+                model, report = stored_blocks.build(read, skeleton, dtype, **options)
+                record = read.record
+            else:
+                options |= _if_downloaded(source, options, _MODEL_FILES)
+                model, report = chosen.from_pretrained(
+                    source,
+                    config=config,
+                    dtype=dtype or "auto",
+                    output_loading_info=True,
+                    **options,
+                )
+                record = identify(located, files)
             _require_weights(model, report, source, may_be_new=may_be_new, headless=headless)
             for name, weight in model.named_parameters():
                 known = weight.is_meta or (packing and packing.is_known_finite(weight))
@@ -116,11 +133,12 @@ def load_base(
         raise NibbletuneError(f"Cannot load {source}: {why_not_served(error)}{hint}") from error
     if pad is not None:
         model.config.get_text_config().pad_token_id = pad
-    if stored and quant == "none":
-        log.warning(f"{source} is stored as {stored.type}; using its decoded weights as floats.")
+    kind = stored_blocks.name_of(in_blocks) if in_blocks else stored and stored.type
+    if kind and quant == "none":
+        log.warning(f"{source} is stored as {kind}; using its decoded weights as floats.")
         dequantize_model(model)
     remember_unloaded_tensors(model, files)
-    return model, identify(located, files).with_head(head)
+    return model, record.with_head(head)
 
 
 def _require_weights(
@@ -171,6 +189,11 @@ def take_pad_without_row(config: Any) -> int | None:
 
 
 def load_tokenizer(source: str, revision: str | None = None) -> Any:
+    if is_gguf(source):
+        from nibbletune.formats.gguf import header  # slow to import
+        from nibbletune.formats.gguf import tokenizer as stored
+
+        return stored.tokenizer_of(header.read_header(gguf_file(source, revision)))
     offline = if_downloaded(source, revision, _TOKENIZER_FILES)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -213,22 +236,43 @@ def _load_config(source: str, options: dict[str, Any]) -> tuple[Any, dict[str, A
         options = dict(options)
         return options.pop("config"), options
     shared = {key: options[key] for key in (*HUB_OPTIONS, "trust_remote_code") if key in options}
-    offline = _if_downloaded(source, options, _CONFIG_FILES)
     try:
-        config, unused = transformers.AutoConfig.from_pretrained(
-            source, return_unused_kwargs=True, **options, **offline
-        )
+        if is_gguf(source):
+            config, unused = _gguf_config(source, options, shared)
+        else:
+            offline = _if_downloaded(source, options, _CONFIG_FILES)
+            config, unused = transformers.AutoConfig.from_pretrained(
+                source, return_unused_kwargs=True, **options, **offline
+            )
+    except NibbletuneError:
+        raise
     except Exception as error:  # a damaged file can raise any kind
         raise NibbletuneError(f"Cannot load {source}: {why_not_served(error)}") from error
     return config, {key: value for key, value in unused.items() if key in options} | shared
 
 
+def _gguf_config(
+    source: str, options: dict[str, Any], shared: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    from nibbletune.formats.gguf import header, reading  # slow to import
+
+    config = reading.config_of(header.read_header(gguf_file(source, options.get("revision"))))
+    changes = {key: value for key, value in options.items() if key not in shared}
+    config, unused = type(config).from_dict(config.to_dict(), return_unused_kwargs=True, **changes)
+    config.name_or_path = source
+    return config, unused
+
+
+def _already_quantized(source: str, kind: str, wanted: QuantConfig) -> NibbletuneError:
+    return NibbletuneError(
+        f"{source} is already quantized to {kind}. "
+        f"Use it as stored, or start from the float model to get {wanted.type}."
+    )
+
+
 def _check_same_quantization(source: str, stored: QuantConfig, wanted: QuantConfig) -> None:
     if stored.type != wanted.type:
-        raise NibbletuneError(
-            f"{source} is already quantized to {stored.type}. "
-            f"Use it as stored, or start from the float model to get {wanted.type}."
-        )
+        raise _already_quantized(source, stored.type, wanted)
     log.warning(f"{source} is already quantized; its own block size and scales are used.")
 
 

@@ -63,21 +63,26 @@ def requested_compute_dtype(quant: object) -> torch.dtype | None:
     return None
 
 
-def adopt_stored_quantization(model_config: Any) -> QuantConfig | None:
-    """Hands a bitsandbytes checkpoint to our quantizer, in memory only. None for a float one."""
+def stored_settings(model_config: Any) -> Any:
+    """What a checkpoint says of its quantization. None for a float one."""
     places = (
         getattr(config, key, None)
         for config in (model_config, model_config.get_text_config(decoder=True))
         for key in ("quantization_config", "compression_config")
     )
-    stored = next(filter(None, places), None)
-    if not stored:
+    return next(filter(None, places), None)
+
+
+def adopt_stored_quantization(model_config: Any) -> QuantConfig | None:
+    """Hands a bitsandbytes checkpoint to our quantizer, in memory only. None for a float one."""
+    if not (stored := stored_settings(model_config)):
         return None
     if not bitsandbytes.is_config(stored) and stored.get("quant_method") != METHOD:
         method = stored.get("quant_method") or stored.get("quant_algo") or "another tool's method"
         raise NibbletuneError(
             f"This checkpoint is quantized with {method}. "
-            "nibbletune reads float and bitsandbytes checkpoints; use the model's float original."
+            "nibbletune reads bitsandbytes, GPTQ, AWQ, compressed-tensors, FP8, MXFP4 and GGUF; "
+            "use one of those, or the model's float original."
         )
     config = QuantConfig.from_dict(stored)
     model_config.quantization_config = config.to_dict()

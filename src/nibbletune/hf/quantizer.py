@@ -27,6 +27,7 @@ from nibbletune.quant import experts
 from nibbletune.quant import model as layers
 from nibbletune.quant.layers import (
     as_matrix,
+    is_in_blocks,
     plain_type,
     replace_module,
     unpacked,
@@ -118,7 +119,9 @@ class Quantizer(HfQuantizer):
         config._for_bitsandbytes = bitsandbytes.can_hold(packed.values())
         if first := next(iter(packed.values()), None):
             config.type, config.layer_types = first.quant_type, layers.packed_types(model)
-            if config.type != "int8":
+            if is_in_blocks(first):
+                config.type = layers.commonest_type(packed.values())
+            elif config.type != "int8":
                 config.block_size, config.double_quant = first.block_size, first.double_quant
         unusual = label_head_of(type(model).__name__) or config.skip_modules is not None
         if unusual or set(self.chosen) != set(packed):
@@ -147,6 +150,11 @@ class Quantizer(HfQuantizer):
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
         state, packed = model.state_dict(), layers.packed_layers(model)
+        if any(map(is_in_blocks, packed.values())):
+            raise NibbletuneError(
+                "These weights are in another tool's blocks, and its files already hold them. "
+                "Save an adapter on them, or call dequantize_model first."
+            )
         for name, layer in packed.items():
             for part, _ in layer.named_parameters():
                 if part != "bias":

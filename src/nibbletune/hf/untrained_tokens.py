@@ -4,13 +4,16 @@ Rows that no text ever used drift together, so that the head cannot tell one fro
 embedding of its own, weight decay shrinks them to nothing.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn import functional
 
 from nibbletune.hf import vocabulary
+from nibbletune.quant.layers import is_in_blocks
+from nibbletune.quant.tensor import PackedTensor
 
 # Cosines with the nearest other row. SmolLM2's <|im_end|> has 0.9999 in the base model, and still
 # 0.99 in the instruction-tuned one, which uses it well.
@@ -51,8 +54,29 @@ def empty_rows(table: torch.Tensor, tokens: Collection[int]) -> list[int]:
     return [token for token in tokens if table[token].float().norm() < _EMPTY * typical]
 
 
-def _table_of(layer: Any, model: Any, tables: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
-    """None for one that is packed. The model may have an adapter on it."""
+@dataclass(frozen=True)
+class _Decoded:
+    """A packed table, read as a float one is, and never whole."""
+
+    packed: PackedTensor
+
+    def __len__(self) -> int:
+        return self.packed.shape[0]
+
+    def __getitem__(self, rows: int | slice | list[int]) -> torch.Tensor:
+        places = torch.arange(len(self), device=self.packed.device)[rows]
+        return (
+            self.packed.picked(places.flatten()).dequantize(torch.float32).view(*places.shape, -1)
+        )
+
+    def split(self, size: int) -> Iterator[torch.Tensor]:
+        return (self[start : start + size] for start in range(0, len(self), size))
+
+
+def _table_of(layer: Any, model: Any, tables: Mapping[str, torch.Tensor]) -> Any:
+    """None for one that is packed in our own types. The model may have an adapter on it."""
+    if is_in_blocks(layer):
+        return _Decoded(layer.packed)
     name = next((name for name, module in model.named_modules() if module is layer), None)
     return tables.get(f"{name}.weight")
 

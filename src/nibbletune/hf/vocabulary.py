@@ -9,7 +9,10 @@ from transformers import PreTrainedModel
 
 from nibbletune.adapters import whole
 from nibbletune.adapters.layer import unwrapped
+from nibbletune.hf.loaded_models import record_packed_layers
 from nibbletune.hf.towers import text_model
+from nibbletune.quant.layers import is_in_blocks
+from nibbletune.quant.model import dequantize_layers
 
 _PER_LAYER = "embed_tokens_per_layer"  # Gemma 3n and 4 look a token up again for every layer
 _ROWS_AT_ONCE = 4096
@@ -20,13 +23,35 @@ def tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     """Embeddings, the output head and its bias, under each of their names."""
     if not isinstance(model, PreTrainedModel):
         return {}
-    with unwrapped(model), suppress(NotImplementedError):
-        tables = [model.get_input_embeddings(), model.get_output_embeddings()]
-        tables.append(getattr(text_model(model).base_model, _PER_LAYER, None))
+    with unwrapped(model):
+        tables = _tables(model)
         owners = [name for name, module in model.named_modules() if module in tables]
         own = whole.own_tensors(model)
         return {name: tensor for name, tensor in own.items() if name.rpartition(".")[0] in owners}
-    return {}
+
+
+def in_blocks(model: nn.Module) -> list[str]:
+    """The names of those layers that a GGUF file has quantized."""
+    if not isinstance(model, PreTrainedModel):
+        return []
+    tables = _tables(model)
+    return [
+        name for name, layer in model.named_modules() if layer in tables and is_in_blocks(layer)
+    ]
+
+
+def unpack(model: nn.Module) -> None:
+    """Before they are changed. They go together, since a head may be tied to the embedding."""
+    if names := in_blocks(model):
+        dequantize_layers(model, names=names)
+        record_packed_layers(model)
+
+
+def _tables(model: Any) -> list[nn.Module | None]:
+    with suppress(NotImplementedError):
+        tables = [model.get_input_embeddings(), model.get_output_embeddings()]
+        return [*tables, getattr(text_model(model).base_model, _PER_LAYER, None)]
+    return []
 
 
 def is_per_layer(name: str) -> bool:
@@ -49,6 +74,7 @@ def grow(model: Any, size: int) -> None:
     A little noise tells new tokens apart from the first step. transformers would draw it from the
     rows' covariance, which takes minutes for a wide table.
     """
+    unpack(model)
     before = {name: (len(table), mean_row(table)) for name, table in tensors(model).items()}
     model.resize_token_embeddings(size, mean_resizing=False)
     for name, table in tensors(model).items():

@@ -19,6 +19,7 @@ from nibbletune.errors import NibbletuneError
 from nibbletune.formats.mapped import MappedFile, ReadFile
 from nibbletune.formats.run import BaseRecord
 from nibbletune.hf.downloads import if_downloaded
+from nibbletune.hf.gguf_names import is_gguf
 from nibbletune.quant.storage import current_disk
 
 _SAMPLED_VALUES = 4096
@@ -29,7 +30,7 @@ _LARGEST_PLAIN_WEIGHT = 100  # scaled for FP8, a matrix reaches 240 or more
 def stored_file(base: BaseRecord, name: str, **hub_options: bool) -> str | None:
     """Downloaded if need be. None if the model has no such file, or cannot be reached."""
     options = {"revision": base.revision, "_raise_exceptions_for_missing_entries": False}
-    if not base.source:
+    if not base.source or is_gguf(base.source):
         return None
     hub_options = hub_options or if_downloaded(base.source, base.revision, re.escape(name))
     try:
@@ -97,8 +98,8 @@ def _require_plain_floats(tensors: Any, file: str) -> None:
         if coded or _SCALES.search(name):
             raise NibbletuneError(
                 f"{file} holds quantized weights ({name}, {kind}), and config.json does not say "
-                "how to scale them. nibbletune reads float and bitsandbytes checkpoints, not FP8 "
-                "or other scaled ones; use the model's float original."
+                "how to scale them. Use the model's float original, or a checkpoint whose config "
+                "has its quantization_config."
             )
 
 

@@ -1,5 +1,6 @@
 """Quantizing a tensor, a module, or a stored model."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,8 @@ from transformers import PreTrainedModel
 
 from nibbletune import devices
 from nibbletune.adapters.layer import adapted_layers
-from nibbletune.errors import NibbletuneError
+from nibbletune.errors import NibbletuneError, log
+from nibbletune.formats import file_names
 from nibbletune.formats.output import new_result
 from nibbletune.hf.loaded_models import dequantize_model as unpack
 from nibbletune.hf.loaded_models import quantize_loaded_model
@@ -19,14 +21,15 @@ from nibbletune.hf.quant_config import as_quant_config
 from nibbletune.hf.quantizer import report_weights_left_in_float
 from nibbletune.hf.saving import make_saving_atomic, save_in_shards
 from nibbletune.jobs.calibrate import read_calibration, require_calibratable
+from nibbletune.kernels.block_types import BLOCK_TYPES
 from nibbletune.models.calibration import calibrate
 from nibbletune.models.loading import load_source
-from nibbletune.models.sources import StrPath, resolve
+from nibbletune.models.sources import Source, StrPath, resolve
 from nibbletune.quant import model as layers
 from nibbletune.quant.spec import is_skipped, report_unused_skips
 from nibbletune.quant.storage import on_disk
 from nibbletune.quant.tensor import PackedTensor, quantize_tensor
-from nibbletune.settings import given_data_sets
+from nibbletune.settings import GGUF_TYPES, given_data_sets, known_gguf_type
 from nibbletune.tasks.table import own_task
 from nibbletune.tasks.writing import WritingTask
 
@@ -81,26 +84,37 @@ class QuantizeResult:
 def quantize_checkpoint(
     model: StrPath,
     out: StrPath,
-    quant: Any = "nf4",
+    quant: Any = None,
     *,
+    format: str | None = None,
     calibration: Any = None,
     encoding: str | None = None,
     device: str = "auto",
     dtype: str = "auto",
     overwrite: bool = False,
 ) -> QuantizeResult:
-    """Writes a stored model packed. `quant` is a type's name or a QuantConfig."""
-    source, config, out = resolve(model), as_quant_config(quant), Path(out)
+    """Writes a stored model packed. `quant` is a type's name or a QuantConfig.
+
+    It is nf4 by default, or q4_k_m if `format` is gguf. One of GGUF's types implies that format.
+    """
+    source, out = resolve(model), Path(out)
     chosen, examples = devices.choose_device(device), None
-    if calibration:
-        require_calibratable(source, config)
-        examples = read_calibration(source, given_data_sets(calibration), encoding)
     compute = devices.choose_dtype(dtype, chosen)
     if source.adapter:
         raise NibbletuneError(
             f"{model} is an adapter. Quantizing its merge would round much of the fine-tune away: "
             "keep it beside its base, or run `nibbletune merge` first if that is acceptable."
         )
+    if (format := format and format.lower()) not in (None, "safetensors", "gguf"):
+        raise NibbletuneError(f"format is safetensors or gguf, not '{format}'.")
+    if format == "gguf" or (not format and str(quant).lower() in GGUF_TYPES):
+        mix = known_gguf_type(str(getattr(quant, "type", quant or GGUF_TYPES[0])))
+        data = given_data_sets(calibration) if calibration else None
+        return _quantize_to_gguf(source, out, mix, data, encoding, compute, overwrite)
+    config = as_quant_config(quant or "nf4")
+    if calibration:
+        require_calibratable(source, config)
+        examples = read_calibration(source, given_data_sets(calibration), encoding)
     with new_result(out, overwrite=overwrite, inputs=source.folders()) as stage, on_disk(out):
         packed = load_source(source, quant=config, device=chosen, dtype=None)
         count = layers.count_parameters(packed)
@@ -115,3 +129,33 @@ def quantize_checkpoint(
     packed_bytes = sum(layer.packed.nbytes for layer in layers.packed_layers(packed).values())
     bits = 8 * packed_bytes / count.quantized
     return QuantizeResult(str(out), bits, count.quantized, count.total, count.bytes)
+
+
+def _quantize_to_gguf(
+    source: Source,
+    out: Path,
+    mix: str,
+    data: list[Any] | None,
+    encoding: str | None,
+    dtype: torch.dtype,
+    overwrite: bool,
+) -> QuantizeResult:
+    # The gguf package is slow to import.
+    from nibbletune.formats.gguf.header import read_header
+    from nibbletune.jobs.gguf_export import Rounding, export, require_exportable
+
+    require_exportable(source)
+    examples = read_calibration(source, data, encoding) if data else None
+    if not examples and mix != "q8_0":
+        log.warning("Without --calibration, this is plain rounding, which loses more.")
+    with new_result(out, overwrite=overwrite, inputs=source.folders()) as stage, on_disk(out):
+        model = load_source(source, quant=None, device=devices.CPU, dtype=None)
+        if stored := {name: layer.packed for name, layer in layers.packed_layers(model).items()}:
+            log.warning(f"{source.base} is already quantized. Its float original would lose less.")
+            unpack(model)
+        export(model, source, Rounding(mix, examples, dtype, stored), stage, out)
+    tensors = read_header(path := out / file_names.GGUF_MODEL).tensors.values()
+    packed = [tensor for tensor in tensors if tensor.type in BLOCK_TYPES]
+    quantized, total = (sum(math.prod(t.shape) for t in some) for some in (packed, tensors))
+    bits = 8 * sum(tensor.size for tensor in packed) / max(quantized, 1)
+    return QuantizeResult(str(out), bits, quantized, total, path.stat().st_size)

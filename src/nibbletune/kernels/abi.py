@@ -16,6 +16,7 @@ FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}
 SOFTMAX_ARRAYS = ("targets", "peak", "decay", "other_mass", "target_logit")
 _PACKED_FORMATS = {4: 3, 8: 4, 3: 5, 2: 6}  # by a code's bits
+_BLOCKS = 7
 
 
 def _fields(**types: Any) -> list[tuple[str, Any]]:
@@ -36,6 +37,8 @@ class Matrix(ctypes.Structure):
         nested_map=c_void_p,
         nested_offset=c_void_p,
         first_row=c_int64,
+        block_type=c_int32,
+        block_bytes=c_int32,
     )
 
 
@@ -123,6 +126,8 @@ class Codes(ctypes.Structure):
         group=c_int32,
         scales=c_void_p,
         levels=c_void_p,
+        block_type=c_int32,
+        in_order=c_int32,
     )
 
 
@@ -301,6 +306,10 @@ def flat(tensor: torch.Tensor) -> Matrix:
 
 def packed_matrix(packed: Packed, rows: int, cols: int) -> Matrix:
     codes, scales = packed.codes.data_ptr(), packed.scales.data_ptr()
+    if block := packed.block_type:
+        kind = {"block_type": block.number, "block_bytes": block.bytes}
+        shift = block.weights.bit_length() - 1
+        return Matrix(_BLOCKS, codes, rows, cols, cols, block_shift=shift, **kind)
     layout = _PACKED_FORMATS[packed.bits]
     if packed.type == "int8":
         return Matrix(layout, codes, rows, cols, cols, scales)

@@ -33,7 +33,7 @@ from nibbletune.kernels.reference import Reference
 
 def _native(*operands: torch.Tensor | Packed) -> bool:
     return all(
-        operand.codes.is_cpu and operand.codes.numel() > 0
+        operand.codes.is_cpu and operand.codes.numel() > 0 and operand.columns is None
         if isinstance(operand, Packed)
         else operand.is_cpu and operand.dtype in abi.FORMATS and operand.numel() > 0
         for operand in operands

@@ -1,9 +1,9 @@
 """Frozen projections made ready for decoding's integer dot products.
 
-A 4-bit code becomes a byte by a table, so the stored codes are read as they are. The input, an
-output head and an update's `down` are rounded to bytes, with a scale for every 32 values. On an x86
-CPU without VNNI, the weights' bytes have 7 bits. The weights' scales and an update's `up` are
-bfloat16.
+A 4-bit code becomes a byte by a table, and the codes of other tools' blocks are small integers, so
+both are read as they are stored. The input, a float output head and an update's `down` are rounded
+to bytes, with a scale for every 32 values. On an x86 CPU without VNNI, the weights' bytes have 7
+bits. The scales of our own types and an update's `up` are bfloat16.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,12 @@ _STRIP = 16  # rows; see csrc/api.h
 
 
 def is_nibbles(weight: object) -> bool:
-    return isinstance(weight, Packed) and weight.bits == 4
+    return isinstance(weight, Packed) and weight.bits == 4 and not weight.block_type
+
+
+def is_integer_blocks(weight: object) -> bool:
+    block = isinstance(weight, Packed) and weight.block_type
+    return bool(block and block.has_whole_levels)
 
 
 def has_whole_groups(weight: torch.Tensor | Packed) -> bool:
@@ -28,11 +33,17 @@ def has_whole_groups(weight: torch.Tensor | Packed) -> bool:
 
 
 class _Codes:
-    def __init__(self, library: abi.Library, weight: torch.Tensor | Packed) -> None:
+    def __init__(
+        self, library: abi.Library, weight: torch.Tensor | Packed, in_order: bool = False
+    ) -> None:
         rows, cols = weight.shape
+        if isinstance(weight, Packed) and weight.block_type and is_integer_blocks(weight):
+            kind = {"block_type": weight.block_type.number, "in_order": True}
+            self.owned, self.struct = [], abi.Codes(weight.codes.data_ptr(), rows, cols, **kind)
+            return
         padded = rows + -rows % _STRIP
         block, bits, data = min(_GROUPS), 8, None
-        if isinstance(weight, Packed) and weight.bits == 4:
+        if isinstance(weight, Packed) and is_nibbles(weight):
             block, bits, data = weight.block_size, 4, weight.codes
         group = next(size for size in _GROUPS if size <= block and cols % size == 0)
         if data is None:
@@ -41,7 +52,7 @@ class _Codes:
         levels = data.new_zeros(64)
         self.owned = [data, scales, levels]
         addresses = scales.data_ptr(), levels.data_ptr()
-        self.struct = abi.Codes(data.data_ptr(), rows, cols, bits, group, *addresses)
+        self.struct = abi.Codes(data.data_ptr(), rows, cols, bits, group, *addresses, 0, in_order)
         library.call("nt_make_codes", abi.operand(weight), self.struct)
 
 
@@ -59,7 +70,7 @@ def _codes_of(library: abi.Library, weight: torch.Tensor | Packed) -> _Codes:
 
 
 class CodeProjections:
-    """Projections of one input. They must fit it, and have whole groups."""
+    """Projections of one input. They fit it, have whole groups, and all or none are blocks."""
 
     def __init__(
         self, library: abi.Library, projections: Sequence[Projection], scale: float
@@ -78,7 +89,7 @@ class CodeProjections:
                 struct.rank = up.shape[1]
         self.struct = abi.CodeProjections(each, len(each))
         if downs := [each.down for each in projections if each.down is not None]:
-            self._owned.append(codes := _Codes(library, torch.cat(downs)))
+            self._owned.append(codes := _Codes(library, torch.cat(downs), each[0].weight.in_order))
             self.struct.downs = codes.struct
 
     def __call__(self, x: torch.Tensor) -> list[torch.Tensor]:

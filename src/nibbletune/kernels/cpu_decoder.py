@@ -7,7 +7,12 @@ from typing import Any, NamedTuple
 import torch
 
 from nibbletune.kernels import abi
-from nibbletune.kernels.cpu_codes import CodeProjections, has_whole_groups, is_nibbles
+from nibbletune.kernels.cpu_codes import (
+    CodeProjections,
+    has_whole_groups,
+    is_integer_blocks,
+    is_nibbles,
+)
 from nibbletune.kernels.operands import Activation, Projection
 
 PAGE_TOKENS, _SPARE_VALUES = 64, 64  # see csrc/api.h
@@ -70,8 +75,8 @@ class Pages:
 class NativeDecoder:
     """The caller has seen these very projections run one by one, so their shapes fit.
 
-    With `narrowest`, 4-bit weights of at least that width are multiplied in integers. The rest of
-    the pass is then float32, and the cache float16.
+    With `narrowest`, 4-bit weights and blocks of at least that width are multiplied in integers.
+    The rest of the pass is then float32, and the cache float16.
     """
 
     def __init__(
@@ -144,10 +149,11 @@ class NativeDecoder:
             raise RuntimeError(f"The rotary embedding has no position {positions}.")
 
     def _suits_integers(self, group: Group) -> bool:
-        return self._narrowest is not None and all(
-            is_nibbles(weight) and has_whole_groups(weight) and weight.shape[1] >= self._narrowest
-            for weight in _weights(group)
-        )
+        weights = _weights(group)
+        if self._narrowest is None or weights[0].shape[1] < self._narrowest:
+            return False
+        in_codes = all(map(is_nibbles, weights)) or all(map(is_integer_blocks, weights))
+        return in_codes and all(map(has_whole_groups, weights))
 
     def _layer(self, layer: Layer) -> abi.Layer:
         groups = (self._linear(group, self._suits_integers(group)) for group in layer.groups)

@@ -14,8 +14,8 @@ from torch.autograd.function import once_differentiable
 from nibbletune.kernels import eight_bit_trial
 from nibbletune.kernels.buffers import converted
 from nibbletune.kernels.dispatch import backend_for
-from nibbletune.kernels.eight_bit import Directions, directions_of
-from nibbletune.kernels.operands import LogitTransform, RunningSoftmax, Term
+from nibbletune.kernels.eight_bit import Directions, Weight, directions_of
+from nibbletune.kernels.operands import LogitTransform, Packed, RunningSoftmax, Term
 from nibbletune.kernels.reference import widened
 
 _WORDS_AT_ONCE, _TOKENS_TRIED = 3072, 48
@@ -23,7 +23,7 @@ _WORDS_AT_ONCE, _TOKENS_TRIED = 3072, 48
 
 def linear_cross_entropy(
     hidden: torch.Tensor,
-    weight: torch.Tensor,
+    weight: Weight,
     bias: torch.Tensor | None,
     targets: torch.Tensor,
     transform: LogitTransform,
@@ -39,16 +39,14 @@ def linear_cross_entropy(
     return _LinearCrossEntropy.apply(hidden, weight, bias, targets, transform, wants_grad)
 
 
-def wide_logits(
-    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
-) -> torch.Tensor:
+def wide_logits(hidden: torch.Tensor, weight: Weight, bias: torch.Tensor | None) -> torch.Tensor:
     """A frozen head's, in at least float32. In 16 bits they would be up to 0.06 off."""
     return _WideLogits.apply(hidden, weight, bias)
 
 
 class _WideLogits(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+    def forward(ctx: Any, hidden: torch.Tensor, weight: Weight, bias: Any) -> torch.Tensor:
         ctx.weight, ctx.dtype = weight, hidden.dtype
         dtype = torch.promote_types(hidden.dtype, torch.float32)
         return backend_for(hidden).matmul([Term(hidden, weight, True)], bias=bias, dtype=dtype)
@@ -61,7 +59,7 @@ class _WideLogits(torch.autograd.Function):
 
 def _losses_and_gradients(
     hidden: torch.Tensor,
-    weight: torch.Tensor,
+    weight: Weight,
     bias: torch.Tensor | None,
     targets: torch.Tensor,
     transform: LogitTransform,
@@ -72,9 +70,10 @@ def _losses_and_gradients(
     backend, other_rows = backend_for(hidden), widened(torch.zeros_like(hidden))
     softmax = RunningSoftmax.start(targets, transform, other_rows.dtype)
     multiply = partial(backend.matmul, dtype=other_rows.dtype)
-    for start in range(0, len(weight), _WORDS_AT_ONCE):
+    for start in range(0, weight.shape[0], _WORDS_AT_ONCE):
         words = slice(start, start + _WORDS_AT_ONCE)
-        rows, offsets = weight[words], None if bias is None else bias[words]
+        rows = weight.span(words) if isinstance(weight, Packed) else weight[words]
+        offsets = None if bias is None else bias[words]
         logits = multiply([Term(hidden, rows, True, directions.forward)], bias=offsets)
         pulls = backend.absorb_logits(logits, start, softmax, hidden.dtype)
         if wants_grad:
@@ -86,13 +85,17 @@ def _losses_and_gradients(
     losses = (total.log() + (peak - target_logit))[:, 0]
     if not wants_grad:
         return losses, None
-    target_rows = weight[targets] * (other_mass * transform.slope(target_logit))
+    if isinstance(weight, Packed):
+        target_rows = backend.dequantize(weight.picked(targets), hidden.dtype)
+    else:
+        target_rows = weight[targets]
+    target_rows = target_rows * (other_mass * transform.slope(target_logit))
     return losses, (other_rows - target_rows) / total
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, *others: Any) -> torch.Tensor:
+    def forward(ctx: Any, hidden: torch.Tensor, weight: Weight, *others: Any) -> torch.Tensor:
         losses, gradients = _losses_and_gradients(
             hidden, weight, *others, directions=directions_of(weight)
         )

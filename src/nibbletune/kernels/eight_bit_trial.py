@@ -37,9 +37,7 @@ class Trial:
                 if out.requires_grad:
                     out.register_hook(partial(self._compare, weight, 1))
 
-    def see_head(
-        self, weight: torch.Tensor, gradient_in: Callable[[Directions], torch.Tensor]
-    ) -> None:
+    def see_head(self, weight: Weight, gradient_in: Callable[[Directions], torch.Tensor]) -> None:
         """A softmax magnifies the error of its logits, so the head is judged by its gradient."""
         exact = gradient_in(eight_bit.FLOAT)
         for side, directions in enumerate((Directions(forward=True), Directions(backward=True))):

@@ -1,6 +1,7 @@
 """Frozen weights and their low-rank updates, as differentiable products."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,6 +31,8 @@ def project(
     if not x.is_meta and torch.is_autocast_enabled(kind):
         with torch.autocast(kind, enabled=False):
             return project(x.to(torch.get_autocast_dtype(kind)), projections, scale, dropped)
+    if any(getattr(each.weight, "columns", None) is not None for each in projections):
+        return [_in_stored_order(x, each, scale, dropped) for each in projections]
     if torch.compiler.is_compiling():
         return [traceable_projection(x, each, scale, dropped) for each in projections]
     recipe, dropped = (recipe_of(x), None) if dropped is None else (None, dropped.to(x.dtype))
@@ -44,6 +47,17 @@ def project(
     if trial := eight_bit_trial.current.get():
         trial.see_projections(x, projections, outs)
     return outs
+
+
+def _in_stored_order(
+    x: torch.Tensor, projection: Projection, scale: float, dropped: torch.Tensor | None
+) -> torch.Tensor:
+    """The weight's columns are shuffled, so all that meets them is shuffled alike."""
+    weight, bias, down, up = projection
+    if isinstance(weight, Packed) and (order := weight.columns) is not None:
+        down, dropped = (t if t is None else t.index_select(-1, order) for t in (down, dropped))
+        x, weight = x.index_select(-1, order), replace(weight, columns=None)
+    return project(x, [Projection(weight, bias, down, up)], scale, dropped)[0]
 
 
 class Projector:

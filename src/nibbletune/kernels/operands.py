@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Self
 
 import torch
 
 from nibbletune.errors import NibbletuneError
+from nibbletune.kernels.block_types import BLOCK_TYPES, BlockType
 
 BITS = {"nf4": 4, "fp4": 4, "int8": 8, "nf3": 3, "nf2": 2}
 NESTED_BLOCK_SIZE = 256
@@ -26,7 +27,10 @@ class NestedScales(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Packed:
-    """A quantized tensor in the layout that it has on disk (docs/formats.md)."""
+    """A quantized tensor in the layout that it has on disk (docs/formats.md).
+
+    One of the BLOCK_TYPES is a matrix with all its bytes in `codes`, and no `scales`.
+    """
 
     type: str
     shape: torch.Size
@@ -35,10 +39,16 @@ class Packed:
     codes: torch.Tensor
     scales: torch.Tensor
     nested: NestedScales | None = None
+    columns: torch.Tensor | None = None  # which of the matrix's each stored one is, if not in order
 
     def __post_init__(self) -> None:
         # Native code trusts these sizes, and they may have come from a file.
         count = self.shape.numel()
+        if block := self.block_type:
+            if len(self.shape) != 2 or self.shape[1] % block.weights:
+                raise NibbletuneError(f"Rows of {list(self.shape)} are not whole {self.type}s.")
+            self._expect("blocks", self.codes, torch.uint8, count // block.weights * block.bytes)
+            return
         if self.type == "int8":
             blocks = math.prod(self.shape[:-1])
             self._expect("codes", self.codes, torch.int8, count)
@@ -61,8 +71,22 @@ class Packed:
             )
 
     @property
+    def block_type(self) -> BlockType | None:
+        return BLOCK_TYPES.get(self.type)
+
+    @property
     def bits(self) -> int:
-        return BITS[self.type]
+        return block.bits if (block := self.block_type) else BITS[self.type]
+
+    def span(self, rows: slice) -> Self:
+        """Those rows of a matrix in blocks, with no copy."""
+        codes = self.codes.view(self.shape[0], -1)[rows]
+        return replace(self, shape=torch.Size([len(codes), self.shape[1]]), codes=codes.view(-1))
+
+    def picked(self, rows: torch.Tensor) -> Self:
+        """Likewise, in any order."""
+        codes = self.codes.view(self.shape[0], -1).index_select(0, rows)
+        return replace(self, shape=torch.Size([len(codes), self.shape[1]]), codes=codes.view(-1))
 
     @property
     def device(self) -> torch.device:
@@ -91,7 +115,7 @@ class Projection(NamedTuple):
         weight, bias, down, up = self
         if weight is None or len(weight.shape) != 2 or weight.shape[1] != x.shape[-1]:
             return False
-        if not (isinstance(weight, Packed) or weight.is_contiguous()):
+        if not (weight.columns is None if isinstance(weight, Packed) else weight.is_contiguous()):
             return False
         out, width = weight.shape
         if bias is not None and bias.shape != (out,):

@@ -1,6 +1,7 @@
 """The definition of every kernel, in plain PyTorch, for any device."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch.nn import functional
@@ -126,6 +127,11 @@ class Reference:
         return (rows * factors[:, None]).round_().to(torch.int8), absmax
 
     def dequantize(self, packed: Packed, dtype: torch.dtype) -> torch.Tensor:
+        if packed.columns is not None:
+            stored = self.dequantize(replace(packed, columns=None), dtype)
+            return torch.empty_like(stored).index_copy_(1, packed.columns, stored)
+        if block := packed.block_type:
+            return block.decode(packed.codes, dtype).view(packed.shape)
         scales = block_scales(packed)[:, None]
         if packed.type == "int8":
             values = (packed.codes.view(len(scales), packed.block_size) * scales).mul_(1 / 127)
@@ -162,6 +168,8 @@ class Reference:
         return total if bias is None else total.add_(bias)
 
     def product(self, term: Term) -> torch.Tensor:
+        if not len(term.left):  # or a whole output head would be decoded for nothing
+            return term.left.new_empty(0, term.right.shape[0 if term.transposed else 1])
         return term.left @ self._right_of(term)
 
     def summed_outer_products(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:

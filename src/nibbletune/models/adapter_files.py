@@ -21,7 +21,7 @@ from nibbletune.formats.prompting import Prompting
 from nibbletune.hf import vocabulary
 from nibbletune.models import own_base, provenance
 from nibbletune.models.base_check import check_base, with_checksums
-from nibbletune.models.new_adapter import unpack_what_is_kept_whole
+from nibbletune.models.new_adapter import unpack_changed_tables, unpack_what_is_kept_whole
 from nibbletune.quant import layers
 from nibbletune.quant.model import packed_layers
 from nibbletune.quant.tensor import require_finite
@@ -141,6 +141,7 @@ def fitted(
     model: nn.Module, name: str, config: AdapterConfig, stored: Tensors, subject: str
 ) -> tuple[Adapter, Tensors]:
     """The adapter for an unwrapped model, and the tensors that replace the base's own."""
+    unpack_changed_tables(model, config, stored)
     _grow_vocabulary(model, stored)
     adapter = Adapter.new(model, name, config, stored)
     return adapter, _check_fit(model, adapter, stored, subject)

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -29,6 +28,8 @@ from nibbletune.quant import layers
 from nibbletune.quant.model import packed_layers
 from nibbletune.quant.rounding import Grid
 from nibbletune.quant.spec import QuantSpec
+from nibbletune.quant.storage import kept
+from nibbletune.quant.tensor import PackedTensor
 
 _FEWEST_TOKENS_WANTED, _TOKENS_FOR_EACH_INPUT = 16384, 4
 _NEW_ROW_LENGTH = 3**-0.5  # of a new lora_A, so that the usual learning rates suit this one
@@ -36,21 +37,16 @@ _NEW_ROW_LENGTH = 3**-0.5  # of a new lora_A, so that the usual learning rates s
 
 @dataclass(frozen=True)
 class _Layer:
-    packed: layers.PackedLinear
-    update: Lora | None
-    keeps_scales: bool
+    module: nn.Module
+    grid: Grid
+    update: Lora | None = None
 
     @property
     def rank(self) -> int:
         return len(self.update.lora_A.weight) if self.update else 0
 
-    @property
-    def grid(self) -> Grid:
-        spec = QuantSpec(self.packed.quant_type, self.packed.block_size, self.packed.double_quant)
-        return self.packed.packed if self.keeps_scales else spec
-
     def install(self, model: nn.Module, name: str, split: Split) -> None:
-        layer = layers.with_packed_weight(self.packed, split.packed)
+        layer = layers.with_packed_weight(self.module, split.packed)
         layers.replace_module(model, name, layer)
         if self.update:
             balance = _NEW_ROW_LENGTH * math.sqrt(self.update.scale)
@@ -72,24 +68,15 @@ def calibrate(
     Without `floats`, each block's matrices come from the model's files.
     """
     updates = {n: m for n, m in (adapter.methods if adapter else {}).items() if isinstance(m, Lora)}
-    with unwrapped(model), ExitStack() as stack:
+    with unwrapped(model):
         waiting = {
-            name: _Layer(layer, updates.get(name), name in keep_scales_of)
+            name: _Layer(layer, _grid_of(layer, name in keep_scales_of), updates.get(name))
             for name, layer in packed_layers(model).items()
             if isinstance(layer, layers.PackedLinear)
         }
         stacks = [name for name, layer in packed_layers(model).items() if layers.is_stack(layer)]
-        widest = max((layer.packed.matrix_shape[1] for layer in waiting.values()), default=0)
-        hidden, calls = record_calls(model.eval(), _sample(examples, widest), dtype)
-        streams, bar = Streams(hidden), stack.enter_context(progress_bar("calibrate", len(calls)))
-        for block, block_calls in calls.items():
-            inside = set(block.modules())
-            own = {name: layer for name, layer in waiting.items() if layer.packed in inside}
-            matrices = floats or _originals(model, own)
-            for name, split in _repairs(block, own, matrices, streams, block_calls, dtype):
-                waiting.pop(name).install(model, name, split)
-            devices.release_freed_memory()
-            bar.advance()
+        for name, split in _block_by_block(model, dict(waiting), examples, dtype, floats):
+            waiting.pop(name).install(model, name, split)
         record_packed_layers(model)
     if left := [*waiting, *stacks]:
         log.warning(f"Calibration does not reach {some_of(left, 3)}, which keep plain rounding.")
@@ -98,8 +85,49 @@ def calibrate(
     return left
 
 
+@torch.no_grad()
+def calibrated_weights(
+    model: Any, examples: Examples, dtype: torch.dtype, grids: Mapping[str, Grid]
+) -> dict[str, PackedTensor]:
+    """Of those of a float model's linear layers that it reaches. The model stays as it is."""
+    wanted = {name: _Layer(model.get_submodule(name), grid) for name, grid in grids.items()}
+    floats = {name: layers.weight_of(layer.module) for name, layer in wanted.items()}
+    return {
+        name: replace(split.packed, codes=kept(split.packed.codes))
+        for name, split in _block_by_block(model, wanted, examples, dtype, floats)
+    }
+
+
+def _grid_of(layer: layers.PackedLayer, keeps_scales: bool) -> Grid:
+    if keeps_scales:
+        return layer.packed
+    return QuantSpec(layer.quant_type, layer.block_size, layer.double_quant)
+
+
+def _block_by_block(
+    model: Any,
+    waiting: dict[str, _Layer],
+    examples: Examples,
+    dtype: torch.dtype,
+    floats: Mapping[str, Any] | None,
+) -> Iterator[tuple[str, Split]]:
+    widest = max((layers.weight_of(each.module).shape[1] for each in waiting.values()), default=0)
+    hidden, calls = record_calls(model.eval(), _sample(examples, widest), dtype)
+    streams = Streams(hidden)
+    with progress_bar("calibrate", len(calls)) as bar:
+        for block, block_calls in calls.items():
+            inside = set(block.modules())
+            own = {
+                name: waiting.pop(name) for name in list(waiting) if waiting[name].module in inside
+            }
+            matrices = floats or _originals(model, own)
+            yield from _repairs(block, own, matrices, streams, block_calls, dtype)
+            devices.release_freed_memory()
+            bar.advance()
+
+
 def _originals(model: nn.Module, own: dict[str, _Layer]) -> dict[str, torch.Tensor]:
-    packed = {name: layer.packed for name, layer in own.items()}
+    packed: dict[str, Any] = {name: layer.module for name, layer in own.items()}
     with original_matrices(provenance.base_of(model), packed) as original:
         return {name: original(name) for name in own}
 
@@ -112,7 +140,7 @@ def _repairs(
     calls: list[Call],
     dtype: torch.dtype,
 ) -> Iterator[tuple[str, Split]]:
-    twin, taps = tapped_copy(block, {n: (own[n].packed, matrices[n]) for n in own}, dtype)
+    twin, taps = tapped_copy(block, {n: (own[n].module, matrices[n]) for n in own}, dtype)
     with fused_modules(twin):
         for stage, statistics in streams.through(twin, taps, calls):
             if not (statistics.moments.isfinite().all() and statistics.drift.isfinite().all()):

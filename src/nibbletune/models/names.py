@@ -3,19 +3,28 @@
 from pathlib import Path
 
 from nibbletune.errors import NibbletuneError
+from nibbletune.hf.gguf_names import is_gguf
 
 
 def require_model_name(name: str) -> None:
+    if is_gguf(name):
+        return
     if Path(name).is_file():
         raise NibbletuneError(
-            f"{name} is a file. A model is a folder with config.json and safetensors weights, "
-            "or a Hub name. GGUF files cannot be loaded."
+            f"{name} is a file, and not a GGUF file. Any other model is a folder with config.json "
+            "and safetensors weights, or a Hub name."
+        )
+    if name.lower().endswith(".gguf") and not Path(name).exists():
+        raise NibbletuneError(
+            f"There is no file {name}. On the Hub, one is named owner/repo:Q4_K_M."
         )
     if not could_exist(name):
         raise NibbletuneError(f"'{name}' is neither a folder nor the name of a Hub model.")
 
 
 def could_exist(name: str) -> bool:
+    if is_gguf(name):
+        return True
     from huggingface_hub.utils import HFValidationError, validate_repo_id  # slow to import
 
     try:

@@ -14,10 +14,11 @@ from nibbletune.adapters.config import LOFTQ_TYPES, AdapterConfig, LoftQConfig, 
 from nibbletune.adapters.expert_lora import ExpertLora, adaptable_expert_layers, expert_layers
 from nibbletune.adapters.layer import unwrapped
 from nibbletune.adapters.lora import Lora
-from nibbletune.adapters.targeting import is_all_linear, matches, shortest_list
+from nibbletune.adapters.targeting import find_targets, is_all_linear, matches, shortest_list
 from nibbletune.adapters.tokens import TokenRows
 from nibbletune.adapters.views import EmbeddingView, view_of
 from nibbletune.errors import NibbletuneError, log, some_of
+from nibbletune.formats import peft
 from nibbletune.hf import vocabulary
 from nibbletune.hf.loaded_models import record_packed_layers
 from nibbletune.hf.originals import original_matrices
@@ -94,10 +95,25 @@ def unpack_what_is_kept_whole(model: nn.Module, adapter: Adapter) -> None:
         record_packed_layers(model)
 
 
+def unpack_changed_tables(
+    model: nn.Module, config: AdapterConfig, stored: Collection[str] = ()
+) -> None:
+    """`stored` are the keys in the adapter's file. Only a float table can be trained."""
+    if not (tables := vocabulary.in_blocks(model)):
+        return
+    changed = [*find_targets(model, config, []), *whole.modules_kept_whole(model, config)]
+    changed += [peft.unwrapped_key(key).removesuffix(".weight") for key in stored]
+    if getattr(config, "trainable_token_indices", None) or any(n in changed for n in tables):
+        vocabulary.unpack(model)
+
+
 def covering_tokens(
     model: Any, config: AdapterConfig, tokens: Collection[int] | None
 ) -> AdapterConfig:
     """A copy that also trains these tokens' rows, in each table that it would leave frozen."""
+    if tokens:
+        vocabulary.unpack(model)
+    unpack_changed_tables(model, config)
     config, tables = replace(config), vocabulary.tensors(model)
     wanted: Mapping[str, Collection[int]] = provenance.added_rows(model)
     if tokens is not None:

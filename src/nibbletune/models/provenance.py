@@ -22,7 +22,7 @@ from nibbletune.hf.classes import label_head_of
 from nibbletune.hf.loading import load_config
 from nibbletune.hf.weight_files import identify, weight_files
 from nibbletune.quant import model as layers
-from nibbletune.quant.layers import dense_weight_of
+from nibbletune.quant.layers import dense_weight_of, is_in_blocks
 from nibbletune.quant.spec import QuantSpec
 
 _ATTRIBUTE = "_nibbletune_base"
@@ -129,7 +129,7 @@ def quantization_of(model: nn.Module, ignored: Collection[str] = ()) -> QuantRec
         return None
     first, types = next(iter(packed.values())), layers.packed_types(model)
     return QuantRecord(
-        type=first.quant_type,
+        type=layers.commonest_type(packed.values()) if is_in_blocks(first) else first.quant_type,
         block_size=QuantSpec.block_size if first.quant_type == "int8" else first.block_size,
         double_quant=first.double_quant,
         skip_modules=layers.skip_entries(layers.float_names(model, types), list(packed)),

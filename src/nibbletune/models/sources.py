@@ -18,6 +18,7 @@ from nibbletune.formats import atomic, checkpoints, peft, run
 from nibbletune.formats.output import PROCESSOR_FILES
 from nibbletune.hf import downloads, loading
 from nibbletune.hf.classes import LABEL_HEADS, label_head_of, whole_architecture
+from nibbletune.hf.gguf_names import is_gguf
 from nibbletune.hf.hub import why_not_served
 from nibbletune.hf.weight_files import stored_file
 from nibbletune.models.names import could_exist, require_model_name
@@ -149,6 +150,8 @@ def find_adapter(name: StrPath, **hub_options: Any) -> Path | None:
     """The local folder of an adapter, downloaded if need be. None for anything else."""
     require_model_name(str(name))
     downloads.ask_again()
+    if is_gguf(name):
+        return None
 
     def fetch(file: str) -> str | None:
         options = hub_options or downloads.if_downloaded(str(name), None, re.escape(file))

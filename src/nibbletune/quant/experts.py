@@ -58,7 +58,7 @@ class OpenExperts(nn.Module):
         super().__init__()
         vars(self)["shell"] = copy.copy(fused)
         self.shell._parameters = dict.fromkeys(fused._parameters)
-        transposed = getattr(fused, "is_transposed", takes_every_token(fused))
+        transposed = is_transposed(fused)
         self.gate_up, self.down = (
             Stack(fused.get_parameter(name), transposed=transposed) for name in LAYER_OF
         )
@@ -114,6 +114,10 @@ class OpenLlama4Experts(OpenExperts):
         return torch.zeros_like(hidden_states).index_copy(0, places[:, 0], answers)
 
 
+def is_transposed(fused: nn.Module) -> bool:
+    return bool(getattr(fused, "is_transposed", takes_every_token(fused)))
+
+
 def takes_every_token(fused: nn.Module) -> bool:
     return type(getattr(fused, "shell", fused)).__name__ == _TAKES_EVERY_TOKEN
 
@@ -149,6 +153,9 @@ def _part(matrix: torch.Tensor | Packed, index: int, count: int) -> torch.Tensor
 
     if not isinstance(matrix, Packed):
         return share(matrix)
+    if matrix.block_type:
+        rows = matrix.shape[0] // count
+        return matrix.span(slice(index * rows, (index + 1) * rows))
     return replace(
         matrix,
         shape=torch.Size((matrix.shape[0] // count, matrix.shape[1])),

@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from nibbletune import kernels
+from nibbletune.kernels.block_types import BLOCK_TYPES
 from nibbletune.kernels.operands import NestedScales
 from nibbletune.quant.experts import Routed, Stack, routed_product
 from nibbletune.quant.storage import kept
@@ -55,6 +56,7 @@ class PackedLayer(nn.Module):
         self.source_dtype = weight.dtype
         self.codes = _frozen(weight.codes.view(-1))
         self.scales = _frozen(weight.scales)
+        self.columns = None if weight.columns is None else _frozen(weight.columns)
         self.double_quant = weight.nested is not None
         if weight.nested:
             self.nested_absmax, self.nested_codebook, self.nested_offset = map(
@@ -81,7 +83,7 @@ class PackedLayer(nn.Module):
         else:
             scales = scales.view(torch.float32)
         layout = (self.quant_type, self.matrix_shape, self.source_dtype, self.block_size)
-        return PackedTensor(*layout, self.codes, scales, nested)
+        return PackedTensor(*layout, self.codes, scales, nested, self.columns)
 
     def extra_repr(self) -> str:
         return f"{list(self.weight_shape)}, bias={self.bias is not None}, type={self.quant_type}"
@@ -102,10 +104,19 @@ class PackedConv2d(PackedLayer):
 
 
 class PackedEmbedding(PackedLayer):
+    def __init__(self, weight: PackedTensor, replaces: Any) -> None:
+        super().__init__(weight, replaces)
+        if hasattr(replaces, "embed_scale"):  # Gemma's
+            scale = torch.as_tensor(replaces.embed_scale)
+            self.register_buffer("embed_scale", scale, persistent=False)
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if (rows := self.packed.rows(x.flatten())) is None:
-            return functional.embedding(x, self.weight)
-        return rows.dequantize(self.in_compute_dtype.dtype).view(*x.shape, rows.shape[1])
+            found = functional.embedding(x, self.weight)
+        else:
+            found = rows.dequantize(self.in_compute_dtype.dtype).view(*x.shape, rows.shape[1])
+        scale: torch.Tensor | None = getattr(self, "embed_scale", None)
+        return found if scale is None else found * scale.to(found.dtype)
 
 
 class PackedStack(PackedLayer):
@@ -142,6 +153,17 @@ def plain_type(layer: nn.Module) -> str | None:
         return None
     types = {nn.Linear: "linear", nn.Conv2d: "conv2d", nn.Embedding: "embedding"}
     return (types | {_conv1d_class(): "linear", Stack: "experts"}).get(type(layer))
+
+
+def packable_type(layer: nn.Module) -> str | None:
+    """As `plain_type`, or that of a scaled embedding, which only a file's own blocks are put in."""
+    is_scaled = isinstance(layer, nn.Embedding) and hasattr(layer, "embed_scale")
+    return "embedding" if is_scaled else plain_type(layer)
+
+
+def is_in_blocks(layer: object) -> bool:
+    """Whether another tool quantized it."""
+    return isinstance(layer, PackedLayer) and layer.quant_type in BLOCK_TYPES
 
 
 def is_frozen_product(layer: nn.Module) -> bool:
@@ -199,7 +221,7 @@ def with_packed_weight(layer: nn.Module, matrix: PackedTensor) -> PackedLayer:
         shape_only = torch.empty(layer.weight_shape, dtype=dtype_of(layer), device="meta")
         layer = _with_parameters(layer.shell, shape_only, layer.bias).train(layer.training)
     classes = {"linear": PackedLinear, "conv2d": PackedConv2d, "embedding": PackedEmbedding}
-    return (classes | {"experts": PackedStack})[str(plain_type(layer))](matrix, layer)
+    return (classes | {"experts": PackedStack})[str(packable_type(layer))](matrix, layer)
 
 
 def with_float_weight(layer: nn.Module, matrix: torch.Tensor) -> nn.Module:

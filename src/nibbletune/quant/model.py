@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from nibbletune.quant.experts import fused_parameters
 from nibbletune.quant.layers import (
     PackedLayer,
     dtype_of,
+    packable_type,
     plain_type,
     replace_module,
     weight_of,
@@ -27,6 +29,11 @@ def packed_layers(module: nn.Module) -> dict[str, PackedLayer]:
     return {name: layer for name, layer in module.named_modules() if isinstance(layer, PackedLayer)}
 
 
+def commonest_type(layers: Iterable[PackedLayer]) -> str:
+    """A GGUF file mixes several."""
+    return Counter(layer.quant_type for layer in layers).most_common(1)[0][0]
+
+
 def float_layers(module: nn.Module, types: Collection[str] = ("linear",)) -> dict[str, nn.Module]:
     """The layers that could be quantized."""
     return {name: layer for name, layer in module.named_modules() if plain_type(layer) in types}
@@ -38,7 +45,7 @@ def float_names(module: nn.Module, types: Collection[str]) -> list[str]:
 
 
 def packed_types(module: nn.Module) -> list[str]:
-    found = {str(plain_type(layer.shell)) for layer in packed_layers(module).values()}
+    found = {str(packable_type(layer.shell)) for layer in packed_layers(module).values()}
     return sorted(found | {"linear"})
 
 
@@ -57,12 +64,19 @@ def quantize_layers(module: nn.Module, names: list[str], spec: QuantSpec) -> Non
 def dequantize_layers(
     module: nn.Module, dtype: torch.dtype | None = None, names: list[str] | None = None
 ) -> None:
-    """By default all of them, each into the dtype that it computes in."""
+    """By default all of them, each into the dtype that it computes in. Tied ones stay tied."""
+    decoded: dict[int, tuple[nn.Parameter, nn.Parameter]] = {}
+    uses = Counter(id(layer.codes) for layer in packed_layers(module).values())
     for name in list(packed_layers(module)) if names is None else names:
         layer = module.get_submodule(name)
         assert isinstance(layer, PackedLayer)
-        matrix = layer.packed.dequantize(dtype or dtype_of(layer))
-        replace_module(module, name, with_float_weight(layer, matrix))
+        _, shared = decoded.get(id(layer.codes), (None, None))
+        matrix = layer.packed.dequantize(dtype or dtype_of(layer)) if shared is None else shared
+        replace_module(module, name, plain := with_float_weight(layer, matrix))
+        if shared is not None:
+            plain.weight = shared
+        elif uses[id(layer.codes)] > 1:
+            decoded[id(layer.codes)] = layer.codes, plain.get_parameter("weight")
 
 
 def skip_entries(float_names: list[str], packed_names: list[str]) -> list[str]:
@@ -101,7 +115,7 @@ class ParameterCount:
 def count_parameters(module: nn.Module) -> ParameterCount:
     """Counts a packed weight by its logical shape, and a tied weight once."""
     layers = packed_layers(module).values()
-    quantized = sum(layer.matrix_shape.numel() for layer in layers)
+    quantized = sum({id(layer.codes): layer.matrix_shape.numel() for layer in layers}.values())
     storage = {id(p) for layer in layers for p in layer.parameters() if p is not layer.bias}
     plain = [p for p in module.parameters() if id(p) not in storage]
     return ParameterCount(

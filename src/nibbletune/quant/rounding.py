@@ -6,6 +6,7 @@ al. 2022). Scales are fixed beforehand, so any order of columns gives the ordina
 
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
@@ -13,10 +14,17 @@ from nibbletune import devices
 from nibbletune.kernels import codebooks
 from nibbletune.kernels.operands import BITS
 from nibbletune.kernels.reference import block_scales, in_blocks, pack_codes
+from nibbletune.quant.block_scales import ladder_of, scales_and_offsets, with_best_block_scales
 from nibbletune.quant.spec import QuantSpec
 from nibbletune.quant.tensor import PackedTensor, nest
 
-Grid = QuantSpec | PackedTensor  # how to choose scales, or whose scales to keep
+
+class NewBlocks(NamedTuple):
+    type: str
+    columns: torch.Tensor | None = None  # as in Packed
+
+
+Grid = QuantSpec | NewBlocks | PackedTensor  # how to choose scales, or whose scales to keep
 
 _COLUMNS_AT_ONCE = 96
 _VALUES_AT_ONCE = 1 << 18
@@ -26,14 +34,33 @@ _STEPS, _REACH = 1024, 3  # of the table of errors: in one unit, and the units o
 
 def round_for_outputs(matrix: torch.Tensor, moments: torch.Tensor, grid: Grid) -> PackedTensor:
     """`moments` is the inputs' X^T X, positive definite. Both tensors are float32."""
+    if not isinstance(grid, QuantSpec) and (stored := grid.columns) is not None:
+        matrix, moments = matrix[:, stored], moments[stored][:, stored]
     order = moments.diagonal().argsort(descending=True, stable=True)
     feedback, costs = _factor(moments, order)
     if isinstance(grid, QuantSpec):
         grid = _with_best_scales(matrix, costs[order.argsort()], grid)
-    scales = block_scales(grid).repeat_interleave(grid.block_size)[: matrix.numel()]
+    elif isinstance(grid, NewBlocks):
+        scaled = with_best_block_scales(matrix, costs[order.argsort()], grid.type)
+        grid = replace(scaled, columns=grid.columns)
+    if block := grid.block_type:
+        blocks = grid.codes.view(-1, block.bytes).clone()
+        scales, offsets = scales_and_offsets(blocks, block)
+        levels, codes, thresholds, _ = ladder_of(block.codes, matrix.device)
+        if block.bits == 8:  # llama.cpp cannot multiply by -128
+            levels, codes, thresholds = levels[1:], codes[1:], thresholds[1:]
+        matrix = matrix - offsets.view(matrix.shape)
+    else:
+        scales = block_scales(grid).repeat_interleave(grid.block_size)[: matrix.numel()]
+        thresholds, codes = codebooks.encoder(grid.type, matrix.device)
+        levels = codebooks.codebook(grid.type, matrix.device)[codes.long()]
     columns, scales = (part.view(matrix.shape).T[order] for part in (matrix.contiguous(), scales))
-    codes = _round_in_turn(columns, scales, feedback, grid.type)[order.argsort()]
-    return replace(grid, codes=pack_codes(codes.T.flatten(), grid.bits))
+    intervals = _round_in_turn(columns, scales, feedback, thresholds, levels)
+    codes = codes.index_select(0, intervals.view(-1)).view(columns.shape)[order.argsort()].T
+    if not block:
+        return replace(grid, codes=pack_codes(codes.flatten(), grid.bits))
+    block.codes.write(blocks, codes)
+    return replace(grid, codes=blocks.view(-1))
 
 
 def _factor(moments: torch.Tensor, order: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -48,11 +75,13 @@ def _factor(moments: torch.Tensor, order: torch.Tensor) -> tuple[torch.Tensor, t
 
 
 def _round_in_turn(
-    columns: torch.Tensor, scales: torch.Tensor, feedback: torch.Tensor, kind: str
+    columns: torch.Tensor,
+    scales: torch.Tensor,
+    feedback: torch.Tensor,
+    thresholds: torch.Tensor,
+    levels: torch.Tensor,
 ) -> torch.Tensor:
-    """A column is a row here. Each is overwritten with its error."""
-    thresholds, codes = codebooks.encoder(kind, columns.device)
-    levels = codebooks.codebook(kind, columns.device)[codes.long()]
+    """Each value's place among `levels`. A column is a row here, and becomes its error."""
     intervals = torch.empty_like(columns, dtype=torch.int32)
     for start in range(0, len(columns), _COLUMNS_AT_ONCE):
         part = slice(start, start + _COLUMNS_AT_ONCE)
@@ -63,7 +92,7 @@ def _round_in_turn(
             aim.addmv_(columns[start:index].T, feedback[index, start:index]).div_(divisor)
             torch.bucketize(aim, thresholds, out_int32=True, out=interval)
             column.addcmul_(levels.index_select(0, interval), scale, value=-1)
-    return codes.index_select(0, intervals.view(-1)).view(columns.shape)
+    return intervals
 
 
 def _with_best_scales(matrix: torch.Tensor, costs: torch.Tensor, spec: QuantSpec) -> PackedTensor:

@@ -1,7 +1,7 @@
 """Quantizing one tensor."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -9,6 +9,7 @@ import torch
 
 from nibbletune.errors import NibbletuneError
 from nibbletune.kernels import backend_for, codebooks
+from nibbletune.kernels.block_types import BLOCK_TYPES
 from nibbletune.kernels.operands import BITS, NESTED_BLOCK_SIZE, NestedScales, Packed
 from nibbletune.quant.spec import QuantSpec
 
@@ -34,10 +35,13 @@ class PackedTensor(Packed):
             codes=self.codes.to(device),
             scales=self.scales.to(device),
             nested=self.nested and NestedScales(*(part.to(device) for part in self.nested)),
+            columns=None if self.columns is None else self.columns.to(device),
         )
 
     def rows(self, indices: torch.Tensor) -> "PackedTensor | None":
         """Those of a matrix, still packed. None if a block reaches from one row into the next."""
+        if self.block_type:
+            return self.picked(indices)
         count, width = self.shape
         if not width or width % self.block_size:
             return None
@@ -57,6 +61,8 @@ class PackedTensor(Packed):
 
     def parts(self) -> Iterator[torch.Tensor]:
         yield from (self.codes, self.scales, *(self.nested or ()))
+        if self.columns is not None:
+            yield self.columns
 
     @property
     def nbytes(self) -> int:
@@ -64,6 +70,15 @@ class PackedTensor(Packed):
 
     def __repr__(self) -> str:
         return f"PackedTensor({self.type}, shape={list(self.shape)}, nbytes={self.nbytes})"
+
+
+def in_stored_blocks(
+    kind: str, shape: Sequence[int], data: torch.Tensor, columns: torch.Tensor | None = None
+) -> PackedTensor:
+    """A matrix in one of the BLOCK_TYPES, from its bytes."""
+    layout = (kind, torch.Size(shape), torch.float32, BLOCK_TYPES[kind].weights)
+    no_scales = data.new_empty(0, dtype=torch.float32)
+    return PackedTensor(*layout, data.reshape(-1), no_scales, None, columns)
 
 
 def quantize_tensor(

@@ -15,6 +15,7 @@ from nibbletune.decoding.limits import stop_tokens
 from nibbletune.decoding.style import Style
 from nibbletune.errors import NibbletuneError, log
 from nibbletune.hf.classes import LABEL_HEADS
+from nibbletune.hf.gguf_names import lasting_name
 from nibbletune.jobs.frozen_model import Loader
 from nibbletune.models.sources import Source, resolve
 from nibbletune.models.taught import prompting_of
@@ -108,4 +109,4 @@ def _as_base(run: Source, task: Task, rows: Rows) -> tuple[Source, Rows]:
 
 def _short(name: str) -> str:
     """Clients need not see this machine's paths."""
-    return Path(name).resolve().name if Path(name).is_dir() else name
+    return Path(lasting_name(name)).name if Path(name).exists() else name

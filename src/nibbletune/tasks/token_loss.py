@@ -22,6 +22,7 @@ from nibbletune.hf.swaps import dropout_in_frozen_attention, fused_modules
 from nibbletune.hf.whole_blocks import whole_blocks
 from nibbletune.kernels.reference import widened
 from nibbletune.kernels.sharing import rows_at
+from nibbletune.quant.layers import PackedLinear
 from nibbletune.tasks.packing import Pack, split_into_passes, split_sharing
 from nibbletune.tasks.task import Runner
 
@@ -61,8 +62,8 @@ class SummedLoss(Runner):
         head = self.model.get_output_embeddings()
         if self.transform is None:
             return widened(head_inputs)
-        if _is_frozen_linear(head):
-            return self.transform(kernels.wide_logits(head_inputs, head.weight, head.bias))
+        if (matrix := _frozen_matrix(head)) is not None:
+            return self.transform(kernels.wide_logits(head_inputs, matrix, head.bias))
         return self.transform(widened(head(head_inputs)))
 
     def _for_each_token(
@@ -102,8 +103,8 @@ def head_losses(
     head: Any, hidden: torch.Tensor, targets: torch.Tensor, transform: kernels.LogitTransform
 ) -> torch.Tensor:
     """Each token's loss under the head's logits, which are never all in memory."""
-    if _is_frozen_linear(head):
-        return kernels.linear_cross_entropy(hidden, head.weight, head.bias, targets, transform)
+    if (matrix := _frozen_matrix(head)) is not None:
+        return kernels.linear_cross_entropy(hidden, matrix, head.bias, targets, transform)
     rows = getattr(head, "method", None)
     if isinstance(rows, TokenRows) and _is_frozen_linear(head.base_layer):
         return rows.losses(head.base_layer, hidden, targets, transform)
@@ -113,6 +114,13 @@ def head_losses(
 
     chunks = zip(hidden.split(_TOKENS_AT_ONCE), targets.split(_TOKENS_AT_ONCE), strict=True)
     return torch.cat([checkpoint(losses, *chunk, use_reentrant=False) for chunk in chunks])
+
+
+def _frozen_matrix(head: Any) -> torch.Tensor | kernels.Packed | None:
+    """If it can be read a slice of the vocabulary at a time."""
+    if type(head) is PackedLinear and head.packed.block_type:
+        return head.packed if head.bias is None or not head.bias.requires_grad else None
+    return head.weight if _is_frozen_linear(head) else None
 
 
 def _is_frozen_linear(head: nn.Module) -> bool:

@@ -8,6 +8,7 @@ from torch import nn
 
 from nibbletune import devices
 from nibbletune.data.examples import Example
+from nibbletune.hf import vocabulary
 from nibbletune.hf.recomputation import repeated_layers
 from nibbletune.quant.experts import OpenExperts, fused_parameters
 from nibbletune.quant.layers import is_linear, weight_of
@@ -71,15 +72,19 @@ class Needs:
         longest: int,
         largest_step: int,
         on_disk: int = 0,
+        packed_tables: bool = False,
     ) -> "Needs":
         """From a model with no weights, whose linear layers and experts will have `bits` each.
 
-        `on_disk` counts the weights that leave memory once they are loaded.
+        `on_disk` counts the weights that leave memory once they are loaded. With `packed_tables`,
+        the embeddings and the head have those bits too.
         """
         head = skeleton.get_output_embeddings()
         linear = [layer for layer in float_layers(skeleton).values() if layer is not head]
         stacks = [weight_of(layer) for layer in float_layers(skeleton, ["experts"]).values()]
         weights = [*map(weight_of, linear), *stacks, *fused_parameters(skeleton).values()]
+        if packed_tables and bits:
+            weights, on_disk = [*weights, *set(vocabulary.tensors(skeleton).values())], 0
         packed = sum(weight.shape.numel() for weight in weights) if bits else 0
         floats = sum(weight.numel() for weight in skeleton.parameters()) - packed
         loaded = in_use + packed * (bits or 0) / 8 + floats * dtype.itemsize + 4 * trainable

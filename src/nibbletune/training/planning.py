@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ from nibbletune import devices
 from nibbletune.data.examples import Examples
 from nibbletune.errors import NibbletuneError, log
 from nibbletune.formats.run import Progress
+from nibbletune.hf import stored_blocks
+from nibbletune.hf.gguf_names import is_gguf
 from nibbletune.hf.loading import context_length
 from nibbletune.hf.quant_config import QuantConfig, adopt_stored_quantization
 from nibbletune.hf.recomputation import recomputing
@@ -114,11 +117,12 @@ class Planner:
             longest=int(lengths.max()),
             largest_step=(step or int(fullest.sum())) * (demands.samples or 1),
             on_disk=table.weight.numel() if table and leaves else 0,
+            packed_tables=is_gguf(self._model.source.base) and not self._model.quant,
         )
         # The reference, and the live values while it stands in for them.
         others = 8.0 * self._model.trainable * self._has_reference
         if (second := demands.second_model) and second.skeleton:
-            alone = {"in_use": 0, "trainable": 0, "longest": 0, "largest_step": 0}
+            alone: dict[str, Any] = {"in_use": 0, "trainable": 0, "longest": 0, "largest_step": 0}
             others += Needs.estimate(
                 second.skeleton, dtype=dtype, bits=_bits(second), **alone
             ).fixed
@@ -165,6 +169,8 @@ def _bits(model: ModelPlan) -> float | None:
     quant, source = model.quant, model.source
     if isinstance(quant, str):
         return None
+    if in_blocks := stored_blocks.foreign_settings(source.config()):
+        return stored_blocks.bits_of(in_blocks)
     trained = source.record.quantization if source.record else None
     spec = adopt_stored_quantization(source.config()) or quant or trained
     return _bits_of(spec.type, spec.block_size, spec.double_quant) if spec else None

@@ -16,7 +16,7 @@ from nibbletune.settings import DEFAULT_BATCH_SIZE, TrainConfig, data_sets, pars
 
 # These do not change the result, or are compared by what they name.
 _FREE = {"save_every", "save_minutes", "keep_checkpoints", "device", "max_memory", "shard"}
-_FREE |= {"saves_per_epoch", "samples", "report_to", "push_to_hub", "encoding"}
+_FREE |= {"saves_per_epoch", "samples", "report_to", "push_to_hub", "encoding", "export_format"}
 _FREE |= {"model", "data", "eval_data", "calibration"}  # the checkpoint holds calibration's result
 
 

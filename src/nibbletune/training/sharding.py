@@ -29,6 +29,6 @@ def shard(model: Any, device: torch.device) -> None:
 
 def _large_parts(layer: nn.Module) -> list[nn.Parameter]:
     if isinstance(layer, PackedLayer):
-        return [layer.codes, layer.scales]
+        return [part for part in (layer.codes, layer.scales) if part.numel()]
     weights = [layer.get_parameter("weight")] if is_linear(layer) else []
     return [each for each in weights if not each.requires_grad and hasattr(each, LOADED_MARK)]

@@ -63,8 +63,10 @@ def _reads_other_columns(flags: Mapping[str, Any]) -> bool:
 def _check_shared(command: str, flags: Mapping[str, Any]) -> None:
     for name in filter(None, map(flags.get, ("model", "adapter", "against", "teacher"))):
         require_model_name(name)
-    quant = flags.get("base_quant" if command == "merge" else "quant")
-    if quant and quant.lower() != "none":
+    quant = (flags.get("base_quant" if command == "merge" else "quant") or "").lower()
+    if command == "quantize" and (flags["file_format"] == "gguf" or quant in settings.GGUF_TYPES):
+        settings.known_gguf_type(quant or settings.GGUF_TYPES[0])
+    elif quant and quant.lower() != "none":
         settings.known_quant_type(quant)
     if "quant_block_size" in flags:
         settings.known_block_size(flags["quant_block_size"])

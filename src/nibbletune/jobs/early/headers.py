@@ -19,6 +19,7 @@ from nibbletune.data.task_columns import BY_TASK, suits_no_task
 from nibbletune.errors import NibbletuneError, muted
 from nibbletune.formats import file_names, run
 from nibbletune.formats.prompting import TOKENIZER_KEY, Prompting
+from nibbletune.hf.gguf_names import is_gguf
 
 _WRITES, _CLASSIFIES = "causal-lm", "classify"
 _ON_ANY_MODEL = (_CLASSIFIES, "regress", "tag", "embed")
@@ -165,6 +166,8 @@ class Headers:
             raise _Unsure from None
 
     def _file(self, name: str) -> Path | None:
+        if is_gguf(self.model):
+            raise _Unsure
         if Path(self.model).is_dir():
             return path if (path := Path(self.model, name)).is_file() else None
         from nibbletune.hf.downloads import file_of  # slow to import

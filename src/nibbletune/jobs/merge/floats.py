@@ -24,6 +24,19 @@ from nibbletune.tasks.table import own_task
 
 
 @dataclass(frozen=True)
+class Check:
+    """How llama.cpp runs the result, beside the model that was trained."""
+
+    passed: bool
+    same_tokens: bool
+    same_prompt: bool | None  # None without a chat template
+    stops: bool
+    kl_divergence: float  # of the next token
+    agreement: float  # the share of places where both rank the same token first
+    places: int
+
+
+@dataclass(frozen=True)
 class MergeResult:
     out: str
     max_error: float  # the largest relative difference between a merged and an adapted layer
@@ -32,6 +45,12 @@ class MergeResult:
     dtype: str
     kl_divergence: float | None = None  # of a packed result, from the adapted model
     kept: float | None = None  # 1 - that / the divergence of the base without the adapter
+    check: Check | None = None
+
+
+def require_adapter(source: Source, name: str) -> None:
+    if not source.adapter:
+        raise NibbletuneError(f"{name} is not an adapter or a run: it has no adapter_config.json.")
 
 
 def merge_to_floats(
@@ -51,10 +70,8 @@ def merge_to_floats(
     `save` writes it into a folder, in another format than transformers'.
     """
     source = resolve(adapter, base=base)
-    if not source.adapter:
-        raise NibbletuneError(
-            f"{adapter} is not an adapter or a run: it has no adapter_config.json."
-        )
+    require_adapter(source, adapter)
+    assert source.adapter
     if base_quant and (source.record or onto_original):
         raise NibbletuneError(
             "--base-quant is for merging another tool's adapter onto the weights that it was "
@@ -95,7 +112,7 @@ def merge_to_floats(
             trained_on = {name: layer.packed for name, layer in packed_layers(model).items()}
         merged = merge_and_restore(model, out_dtype, progressbar=True)
         if wanted_dtype:
-            for tensor in (*model.parameters(), *model.buffers()):
+            for tensor in whole.own_tensors(model).values():
                 if tensor.is_floating_point():
                     tensor.data = kept(tensor.data.to(out_dtype))
         if pack:

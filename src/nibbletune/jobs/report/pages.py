@@ -12,6 +12,7 @@ from nibbletune.data.examples import Examples
 from nibbletune.errors import log, without_control_codes
 from nibbletune.figures import named_figures
 from nibbletune.formats import atomic, descriptions, run
+from nibbletune.hf.gguf_names import is_gguf
 from nibbletune.jobs.report import charts
 from nibbletune.jobs.report.samples import draw_findings, draw_samples
 from nibbletune.jobs.train.inputs import Inputs
@@ -47,7 +48,7 @@ def describe(
         "mark": descriptions.MARK,
         "name": config.out.resolve().name,
         "base": Path(base).name if Path(base).is_absolute() else base,
-        "on_hub": not Path(base).is_absolute(),
+        "on_hub": not (Path(base).is_absolute() or is_gguf(base)),
         "record": record,
         "result": result,
         "prompting": inputs.data.prompting,

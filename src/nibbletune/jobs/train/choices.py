@@ -11,8 +11,10 @@ from nibbletune.adapters.config import (
     LoraConfig,
     OFTConfig,
 )
+from nibbletune.errors import NibbletuneError
 from nibbletune.hf.loading import Quant
-from nibbletune.hf.quant_config import QuantConfig
+from nibbletune.hf.quant_config import QuantConfig, stored_settings
+from nibbletune.hf.stored_blocks import foreign_settings
 from nibbletune.hf.towers import tower_names
 from nibbletune.jobs.train.conflicts import check_adapter_settings, check_quant_settings
 from nibbletune.kernels.operands import BITS
@@ -22,8 +24,12 @@ from nibbletune.tasks.task import Task
 
 
 def choose_quant(config: TrainConfig, source: Source) -> Quant:
-    as_stored = source.record or getattr(source.config(), "quantization_config", None)
+    as_stored = source.record or stored_settings(source.config())
     check_quant_settings(config, as_stored=bool(as_stored))
+    if config.init == "loftq" and not source.adapter and foreign_settings(source.config()):
+        raise NibbletuneError(
+            f"--init loftq needs the float weights, and {source.base} is already quantized."
+        )
     if config.quant is None and as_stored:
         return None
     if config.quant == "none":

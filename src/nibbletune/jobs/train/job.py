@@ -16,6 +16,7 @@ from nibbletune.formats.output import output_folder
 from nibbletune.formats.run import Progress
 from nibbletune.jobs.report.pages import describe
 from nibbletune.jobs.train.conflicts import ADAPTER_SETTINGS
+from nibbletune.jobs.train.exportable import require_exportable_plan
 from nibbletune.jobs.train.inputs import Inputs, objective_and_reader
 from nibbletune.jobs.train.model import load_for_training, plan_model
 from nibbletune.models.plan import ModelPlan
@@ -79,6 +80,7 @@ def train(config: TrainConfig) -> TrainResult:
         place = Placement(device, devices.choose_dtype(dtype, device), processes)
         products.require_possible(config, place)
         plan = plan_model(config, source, reader.task)
+        require_exportable_plan(config, source, reader)
         inputs = Inputs.read(config, source, reader, config.out if processes.is_main else None)
         objective.look_over(inputs.data.examples)
         settings = _settings_in_effect(config, place, plan, inputs)

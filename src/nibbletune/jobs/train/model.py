@@ -16,6 +16,7 @@ from nibbletune.formats import peft, run
 from nibbletune.hf import vocabulary
 from nibbletune.jobs.calibrate import require_calibratable
 from nibbletune.jobs.train.choices import choose_adapter, choose_quant, sparing_towers
+from nibbletune.jobs.train.exportable import require_exportable_adapter
 from nibbletune.jobs.train.inputs import Inputs
 from nibbletune.jobs.train.load_proof import require_loadable
 from nibbletune.jobs.train.tokens import TokenNeeds
@@ -64,6 +65,7 @@ def load_for_training(
         if plan.adapter and config.init == "calibrated":
             calibrate(model, inputs.calibration or examples, place.dtype, adapter=model._active)
     model.set_adapter(model.active_adapter)
+    require_exportable_adapter(config, plan.source, model._active)
     # Machines round differently, and an adapter's own base depends on that.
     everything = model._active.own_base and not checkpoint
     place.processes.copy_from_main(p for p in model.parameters() if p.requires_grad or everything)

@@ -76,13 +76,13 @@ class TritonKernels(GpuKernels):
         return torch.cat([packed, last_bytes]), torch.cat([absmax, last_absmax])
 
     def dequantize(self, packed: Packed, dtype: torch.dtype) -> torch.Tensor:
-        if packed.type == "int8" or not self._can("dequantize", packed.codes, dtype):
+        if not _is_in_runs(packed) or not self._can("dequantize", packed.codes, dtype):
             return super().dequantize(packed, dtype)
         return self._launches.dequantize(packed, dtype)
 
     def product(self, term: Term) -> torch.Tensor:
         left, right, transposed, _ = term
-        if isinstance(right, Packed) and right.type != "int8" and transposed:
+        if isinstance(right, Packed) and _is_in_runs(right) and transposed:
             fits = len(left) <= _FEW_ROWS and right.shape[1:] == left.shape[1:]
             if fits and left.shape[1] % 32 == 0 and self._can("matmul", left):
                 return self._launches.matvec(left, right)
@@ -134,7 +134,8 @@ class TritonKernels(GpuKernels):
 
 
 def _is_in_runs(weight: torch.Tensor | Packed | None) -> bool:
-    return isinstance(weight, Packed) and weight.type != "int8" and weight.shape.numel() > 0
+    is_ours = isinstance(weight, Packed) and weight.type != "int8" and not weight.block_type
+    return is_ours and weight is not None and weight.shape.numel() > 0
 
 
 def _is_narrow(rows: torch.Tensor) -> bool:

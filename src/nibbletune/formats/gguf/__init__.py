@@ -1,0 +1,1 @@
+"""llama.cpp's files: reading and writing models and adapters (docs/gguf.md)."""
