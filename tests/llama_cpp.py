@@ -34,7 +34,7 @@ _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings":
 FAMILIES = {
     "Llama 3": {},
     "Qwen3.5": _QWEN3_5,
-    "Gemma 4": {},
+    "Gemma 4": {"hidden_size_per_layer_input": 32},
     "gpt-oss": {"rope_parameters": _YARN | {"rope_theta": 500.0}},
     "Mistral 7B and Nemo": {"sliding_window": 256},
     "Mixtral": {},
@@ -81,7 +81,8 @@ def save_family(name, folder, **changes):
 
 def gap(ask, model, tokens):
     """The largest difference between the log-odds of llama.cpp's likeliest tokens and ours."""
-    answer = ask("completion", prompt=tokens, n_predict=1, n_probs=20, grammar="root ::= [a-z]")
+    only = {"grammar": "root ::= [a-z]", "cache_prompt": False}
+    answer = ask("completion", prompt=tokens, n_predict=1, n_probs=20, **only)
     listed = answer["completion_probabilities"][0]["top_logprobs"]
     with torch.no_grad():
         ours = model(torch.tensor([tokens])).logits[0, -1].log_softmax(0)
@@ -108,6 +109,9 @@ def served(file, *more):
                     break
                 time.sleep(0.05)
             yield ask
+        except OSError as error:
+            error.add_note(log.read_text(errors="replace")[-3000:])
+            raise
         finally:
             server.kill()
             log.unlink()

@@ -26,6 +26,7 @@ TASKS = ("causal-lm", "classify", "regress", "tag", "embed", "seq2seq")
 OBJECTIVES = ("supervised", "dpo", "kto", "grpo", "distill")
 QUANT_TYPES = ("nf4", "fp4", "int8", "nf3", "nf2")
 GGUF_TYPES = ("q4_k_m", "q4_0", "q5_k_m", "q6_k", "q8_0", "iq4_nl")
+GGUF_UNADAPTED = r".*\.per_layer_model_projection"  # llama.cpp applies no adapter to Gemma 4's
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 DEFAULT_BATCH_SIZE = 8
 DEFAULT_MAX_LENGTH = 1024

@@ -10,6 +10,7 @@ from llama_cpp import TEXT, served, trained_tokenizer
 import nibbletune as nt
 from nibbletune.hf.loading import load_tokenizer
 from nibbletune.jobs.merge.gguf import merge_to_gguf
+from nibbletune.settings import GGUF_UNADAPTED
 
 OPTIONS = {"base": None, "base_quant": None, "onto_original": False, "overwrite": False}
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 512}
@@ -102,20 +103,20 @@ def test_another_architecture_is_refused_with_the_route_that_works(tmp_path, kin
 def test_a_family_has_the_same_odds_going_out_coming_in_and_with_an_adapter(tmp_path, name):
     base = llama_cpp.save_family(name, tmp_path / "base")
     has_experts = "MoE" in name or name in ("Mixtral", "gpt-oss")
-    experts = {"target_parameters": ["gate_up_proj", "down_proj"]} if has_experts else {}
-    model = tiny.adapt(tiny.load(base), **experts)
+    options = {"target_parameters": ["gate_up_proj", "down_proj"]} if has_experts else {}
+    model = tiny.adapt(tiny.load(base), **options)
     model.save_pretrained(tmp_path / "run")
     nt.merge(tmp_path / "run", tmp_path / "out", format="gguf", dtype="float32")
     with served(tmp_path / "out/model.gguf") as ask:
         assert llama_cpp.gap(ask, model, TOKENS) < 0.03
 
     file = llama_cpp.quantized(tmp_path / "out/model.gguf", tmp_path / "q5.gguf", "Q5_1")
-    model = tiny.load(file)
+    model, options["exclude_modules"] = tiny.load(file), GGUF_UNADAPTED
     # Decoded, since llama.cpp rounds its activations when it multiplies by blocks.
     floats = llama_cpp.quantized(file, tmp_path / "f32.gguf", "F32", "--allow-requantize")
     with served(floats) as ask:
         assert llama_cpp.gap(ask, model, TOKENS) < 0.03
-        assert llama_cpp.gap(ask, tiny.adapt(model, **experts), TOKENS) > 0.1
+        assert llama_cpp.gap(ask, tiny.adapt(model, **options), TOKENS) > 0.1
     model.save_pretrained(tmp_path / "second")
     nt.merge(tmp_path / "second", tmp_path / "lora", format="gguf-adapter")
     with served(floats, "--lora", tmp_path / "lora/adapter.gguf") as ask:

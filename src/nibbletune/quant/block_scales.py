@@ -147,16 +147,21 @@ def _best_scale_and_offset(groups: _Groups, *, below_zero: bool) -> list[torch.T
     low = low.clamp(max=0) if below_zero else low
     weight, top = groups.costs.sum(1, keepdim=True), len(groups.ladder.levels) - 1
     mean = _divided(groups.total(groups.values), weight)
-    centred, scales, offsets, losses = groups.values - mean, [], [], []
-    for past in _OVERSHOOTS:
-        step = (high - low) / (top + 1.5 * past)
-        found = groups.levels(step, low + step * 0.75 * past)
+    centred = groups.values - mean
+
+    def refitted(scale: torch.Tensor, offset: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """The loss, and the best two for the codes that these give."""
+        found = groups.levels(scale, offset)
         middle = _divided(groups.total(found), weight)
         agreement = groups.total(found.sub_(middle) * centred)
-        scales.append(_divided(agreement, groups.total(found.square_())))
-        offsets.append(mean - scales[-1] * middle)
-        losses.append(-scales[-1] * agreement)
-    scale, offset = _best(losses, scales, offsets)
+        scale = _divided(agreement, groups.total(found.square_()))
+        return -scale * agreement, scale, mean - scale * middle
+
+    tried = []
+    for past in _OVERSHOOTS:
+        step = (high - low) / (top + 1.5 * past)
+        tried += [refitted(step, low + step * past * share) for share in (0.25, 1.25)]
+    _, scale, offset = refitted(*_best(*zip(*tried, strict=True)))
     if not below_zero:
         return [scale, offset]
     return [scale.where(offset <= 0, high / top), offset.clamp(max=0)]

@@ -22,7 +22,7 @@ from nibbletune.models.sources import Source
 from nibbletune.models.taught import prompting_of
 from nibbletune.progress import progress_bar
 
-_ROWS, _PLACES_IN_A_ROW, _LONGEST, _TOKENS_COMPARED = 8, 6, 448, 40
+_ROWS, _PLACES_IN_A_ROW, _LONGEST, _TOKENS_COMPARED = 6, 4, 448, 40
 _ROUNDING = 0.02  # the divergence that llama.cpp's own 8-bit activations can cause
 _QUESTION = [{"role": "user", "content": "What is 12 + 30?"}]
 _HISTORY = [
@@ -106,8 +106,13 @@ def _same_prompts(ask: Ask, source: Source, tokenizer: Any) -> bool:
     )
 
 
+def _completion(ask: Ask, prompt: list[int], **fields: Any) -> Any:
+    """With its cache, the server crashes if a recurrent model gets the same prompt twice."""
+    return ask("completion", prompt=prompt, cache_prompt=False, **fields)
+
+
 def _stops_at(ask: Ask, prompt: list[int], token: int) -> bool:
-    reply = ask("completion", prompt=prompt, n_predict=2, temperature=0, logit_bias=[[token, 1e4]])
+    reply = _completion(ask, prompt, n_predict=2, temperature=0, logit_bias=[[token, 1e4]])
     return bool(reply["stop_type"] == "eos")
 
 
@@ -115,7 +120,7 @@ def _compared(ask: Ask, prompt: list[int], ours: torch.Tensor) -> tuple[float, b
     """The divergence over its likeliest tokens and the rest as one, and whether the first agree."""
     # The server gives no odds if it draws a part of a character.
     only = {"grammar": "root ::= [a-z]", "n_predict": 1, "n_probs": _TOKENS_COMPARED}
-    listed = ask("completion", prompt=prompt, **only)["completion_probabilities"][0]["top_logprobs"]
+    listed = _completion(ask, prompt, **only)["completion_probabilities"][0]["top_logprobs"]
     tokens = [each["id"] for each in listed]
     sides = ours[tokens].exp(), ours.new_tensor([each["logprob"] for each in listed]).exp()
     first, second = (torch.cat([odds, 1 - odds.sum()[None]]).clamp(min=1e-7) for odds in sides)

@@ -1,5 +1,6 @@
 """The merge job with a LoRA file for llama.cpp and Ollama as its result."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from nibbletune.formats.output import new_result
 from nibbletune.hf.gguf_names import OLLAMA
 from nibbletune.jobs.gguf_export import base_header, require_exportable, write_modelfile
 from nibbletune.jobs.merge.floats import MergeResult, require_adapter
+from nibbletune.models.adapter_files import stored_tensors
 from nibbletune.models.loading import load_source
 from nibbletune.models.plan import skeleton_of
 from nibbletune.models.sources import Source, resolve
@@ -30,6 +32,7 @@ from nibbletune.quant import experts
 from nibbletune.quant.layers import is_in_blocks
 from nibbletune.quant.model import packed_layers
 from nibbletune.quant.storage import on_disk
+from nibbletune.settings import GGUF_UNADAPTED
 
 Factors = tuple[torch.Tensor, torch.Tensor]
 
@@ -45,7 +48,7 @@ def merge_to_gguf_adapter(
     file, tokenizer = base_header(source), source.tokenizer()
     with new_result(out, overwrite=overwrite, inputs=source.folders()) as stage, on_disk(out):
         model = load_source(source, quant=None, device=devices.CPU, dtype=None)
-        updates = dict(expressed(model._active, source))
+        updates = dict(expressed(model, source))
         family = Contents.of(skeleton_of(source)).family
         write_adapter(stage / file_names.GGUF_ADAPTER, family, updates)
         if tokenizer.chat_template != source.original_tokenizer().chat_template:
@@ -68,16 +71,20 @@ def merge_to_gguf_adapter(
     return MergeResult(str(out), 0.0, layers[0], len(layers), "float32")
 
 
-def expressed(adapter: Adapter, source: Source) -> Iterator[tuple[str, Factors]]:
+def expressed(model: Any, source: Source) -> Iterator[tuple[str, Factors]]:
     """The update of each of the base's tensors. Refuses an adapter that is more than that."""
-    if faults := list(_beyond_lora(adapter, source)):
+    if faults := list(_beyond_lora(model, source)):
         raise _cannot_hold(faults[0])
     places, file = Contents.of(skeleton_of(source)).places, base_header(source)
     stored = {name: tensor.shape for name, tensor in file.tensors.items()} if file else None
-    for layer, method in adapter.methods.items():
+    for layer, method in model._active.methods.items():
         of_experts = isinstance(method, ExpertLora)
         place = places.get(experts.parameter_name(layer) if of_experts else f"{layer}.weight")
-        if not place or getattr(method, "on_embedding", False):
+        if (
+            not place
+            or getattr(method, "on_embedding", False)
+            or re.fullmatch(GGUF_UNADAPTED, layer)
+        ):
             raise _cannot_hold(f"an update of {layer}")
         place = place.within(stored) if stored else place
         if stored and not stored.keys() >= set(place.names):
@@ -85,13 +92,14 @@ def expressed(adapter: Adapter, source: Source) -> Iterator[tuple[str, Factors]]
         yield from _in_their_order(place, method)
 
 
-def _beyond_lora(adapter: Adapter, source: Source) -> Iterator[str]:
+def _beyond_lora(model: Any, source: Source) -> Iterator[str]:
+    adapter: Adapter = model._active
     kinds = {type(method) for method in adapter.methods.values()} - {Lora, ExpertLora}
     if others := kinds - {TokenRows}:
         yield {"Dora": "DoRA"}.get(name := others.pop().__name__, name.upper())
     if kinds:
         yield "the rows of tokens that were trained"
-    if whole := list(adapter.set_aside):
+    if whole := sorted(stored_tensors(model, adapter).keys() - adapter.parameters().keys()):
         yield f"weights that were trained whole ({some_of(whole, 3)})"
     if adapter.own_base:
         yield "a run with a base of its own, as LoftQ and calibration make"

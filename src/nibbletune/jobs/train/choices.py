@@ -11,7 +11,9 @@ from nibbletune.adapters.config import (
     LoraConfig,
     OFTConfig,
 )
+from nibbletune.adapters.targeting import is_all_linear
 from nibbletune.errors import NibbletuneError
+from nibbletune.hf.gguf_names import is_gguf
 from nibbletune.hf.loading import Quant
 from nibbletune.hf.quant_config import QuantConfig, stored_settings
 from nibbletune.hf.stored_blocks import foreign_settings
@@ -19,7 +21,7 @@ from nibbletune.hf.towers import tower_names
 from nibbletune.jobs.train.conflicts import check_adapter_settings, check_quant_settings
 from nibbletune.kernels.operands import BITS
 from nibbletune.models.sources import Source
-from nibbletune.settings import TrainConfig, parsed_targets
+from nibbletune.settings import GGUF_UNADAPTED, TrainConfig, parsed_targets
 from nibbletune.tasks.task import Task
 
 
@@ -45,6 +47,12 @@ def choose_adapter(config: TrainConfig, source: Source, task: Task) -> AdapterCo
     targets = parsed_targets(config.targets)
     common: dict[str, Any] = {"target_modules": targets, "task_type": task.head}
     common |= {"modules_to_save": config.modules_to_save, "exclude_modules": task.untargeted}
+    if (
+        is_gguf(source.base)
+        and is_all_linear(targets)
+        and source.config().model_type == "gemma4_text"
+    ):
+        common["exclude_modules"] = GGUF_UNADAPTED
     if config.method == "oft":
         return OFTConfig(
             oft_block_size=config.oft_block_size, module_dropout=config.dropout, **common

@@ -1,6 +1,7 @@
 """Refusing, before the first step, a run that `merge` could not write as --export-format."""
 
-from nibbletune.adapters.adapter import Adapter
+from typing import Any
+
 from nibbletune.models.sources import Source
 from nibbletune.settings import TrainConfig
 from nibbletune.tasks.reader import Reader
@@ -13,8 +14,8 @@ def require_exportable_plan(config: TrainConfig, source: Source, reader: Reader)
         require_exportable(source, reader.task, reader.tokenizer)
 
 
-def require_exportable_adapter(config: TrainConfig, source: Source, adapter: Adapter) -> None:
+def require_exportable_adapter(config: TrainConfig, source: Source, model: Any) -> None:
     if config.export_format == "gguf-adapter":
         from nibbletune.jobs.merge.gguf_adapter import expressed  # slow to import
 
-        dict(expressed(adapter, source))
+        dict(expressed(model, source))

@@ -65,7 +65,7 @@ def load_for_training(
         if plan.adapter and config.init == "calibrated":
             calibrate(model, inputs.calibration or examples, place.dtype, adapter=model._active)
     model.set_adapter(model.active_adapter)
-    require_exportable_adapter(config, plan.source, model._active)
+    require_exportable_adapter(config, plan.source, model)
     # Machines round differently, and an adapter's own base depends on that.
     everything = model._active.own_base and not checkpoint
     place.processes.copy_from_main(p for p in model.parameters() if p.requires_grad or everything)
