@@ -7,6 +7,7 @@ import pytest
 import tiny
 from huggingface_hub import HfApi, constants
 
+import nibbletune as nt
 from nibbletune.data.columns import Columns, NoSuchColumns
 from nibbletune.hf import downloads
 from nibbletune.jobs.early.headers import Headers
@@ -68,3 +69,22 @@ def test_a_download_that_may_be_out_of_date_is_left_to_transformers(hub, commit)
     hub.commit = commit
     assert downloads.if_downloaded(NAME, None, "adapter_config.json") == {}
     assert downloads.if_downloaded(NAME, None, "config.json") == {}
+
+
+def test_a_gguf_file_is_named_by_its_type_with_the_hub_or_without_it(hub, llama, tmp_path):
+    snapshot = tmp_path / "models--us--model/snapshots" / COMMIT
+    nt.quantize_checkpoint(llama, tmp_path / "out", "q8_0")
+    expected = tiny.logits(tiny.load(tmp_path / "out"))
+    (tmp_path / "out/model.gguf").rename(snapshot / "M-1B-Q8_0.gguf")
+    hub.files += ["M-1B-Q8_0.gguf", "M-1B-UD-Q8_0.gguf", "mmproj-Q8_0.gguf"]
+    hub.files += ["M-1B-Q4_0.gguf", "M-7B-Q4_0.gguf"]
+    for name in (f"hf.co/{NAME}:M-1B-Q8_0.gguf", f"{NAME}:q8_0"):
+        model = tiny.load(name)
+        assert tiny.logits(model).equal(expected)
+    tiny.adapt(model).save_pretrained(tmp_path / "run")
+    assert resolve(tmp_path / "run").revision == COMMIT
+    for tag, fault in {"Q4_0": "several GGUF files", "Q5_K_M": "no GGUF files.*M-7B-Q4_0"}.items():
+        with pytest.raises(nt.NibbletuneError, match=fault):
+            tiny.load(f"{NAME}:{tag}")
+    hub.commit = None
+    assert tiny.logits(tiny.load(tmp_path / "run")).equal(tiny.logits(model))

@@ -95,8 +95,8 @@ def test_plain_fp8_weights_need_no_scales(tmp_path, llama):
 def test_quantization_that_only_the_text_part_declares_is_refused(tmp_path):
     config = FAMILIES["Gemma 3"].save(tmp_path) / "config.json"
     text = json.loads(config.read_text())["text_config"]
-    tiny.edit_json(config, text_config=text | {"quantization_config": {"quant_method": "fp8"}})
-    with pytest.raises(nt.NibbletuneError, match="quantized with fp8"):
+    tiny.edit_json(config, text_config=text | {"quantization_config": {"quant_method": "hqq"}})
+    with pytest.raises(nt.NibbletuneError, match="quantized with hqq"):
         tiny.load(tmp_path)
 
 

@@ -8,7 +8,6 @@ from huggingface_hub import (
     HfApi,
     constants,
     hf_hub_download,
-    scan_cache_dir,
     try_to_load_from_cache,
 )
 
@@ -55,13 +54,14 @@ def file_of(source: str, name: str) -> Path | None:
 
 
 def names_in(source: str, revision: str | None) -> list[str]:
-    """A model's files on the Hub or, if that does not answer, those that are downloaded."""
+    """A model's files on the Hub or, if that does not answer, its downloaded GGUF files."""
     if listing := _listing(source, revision):
         return listing.files
-    for repository in scan_cache_dir().repos if Path(constants.HF_HUB_CACHE).exists() else ():
-        for each in repository.revisions if repository.repo_id == source else ():
-            if (revision or "main") in (each.commit_hash, *each.refs):
-                return [f.file_path.relative_to(each.snapshot_path).as_posix() for f in each.files]
+    stored = Path(constants.HF_HUB_CACHE, f"models--{source.replace('/', '--')}")
+    branch = stored / "refs" / (revision := revision or "main")
+    folder = stored / "snapshots" / (branch.read_text().strip() if branch.is_file() else revision)
+    if names := [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")]:
+        return names
     try:
         return HfApi().list_repo_files(source, revision=revision)
     except Exception as error:  # the network can raise any kind

@@ -99,7 +99,8 @@ def load_base(
             if skeleton:
                 hub = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
                 read = stored_blocks.read_stored(source, config, skeleton, hub)
-                model, report = stored_blocks.build(read, skeleton, dtype, **options)
+                exact = torch.float32 if uncast else None  # what blocks decode to
+                model, report = stored_blocks.build(read, skeleton, dtype or exact, **options)
                 record = read.record
             else:
                 options |= _if_downloaded(source, options, _MODEL_FILES)

@@ -80,8 +80,9 @@ def read(
     values.setdefault(
         "attention.key_length", values["embedding_length"] // values["attention.head_count"]
     )
-    settings = {name: values[key] for key, name in _KEYS.items() if key in values}
-    settings |= {name: values[key] for key, name in family.keys.items()}
+    if "expert_count" in family.keys:  # such a file need not have a dense width
+        values.setdefault("feed_forward_length", values.get("expert_feed_forward_length"))
+    settings = {name: values[key] for key, name in {**_KEYS, **family.keys}.items()}
     settings |= {
         "head_dim": values["attention.key_length"],
         "vocab_size": shapes["token_embd.weight"][0],
