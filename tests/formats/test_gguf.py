@@ -16,6 +16,7 @@ import nibbletune as nt
 from nibbletune.formats.gguf.header import read_header
 from nibbletune.hf.loading import load_tokenizer
 from nibbletune.quant.model import packed_layers
+from nibbletune.tasks.token_loss import summed_loss
 
 QUICK = ["--max-steps", 12, "--lr", 0.01, "--samples", 0, "--dtype", "float32"]
 
@@ -80,6 +81,14 @@ def test_the_weights_stay_in_their_blocks_and_in_the_file(file, original):
         assert {name.rpartition(".")[2] for name in copied} == {"q_proj", "k_proj"}
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_it_takes_every_fast_path_with_an_adapter(file, dtype):
+    model = tiny.adapt(tiny.load(file, dtype=dtype))
+    assert model.dtype == dtype
+    with summed_loss(model) as loss:
+        assert loss.tokens_per_pass and loss.shares and loss.transform
+
+
 def test_a_run_on_it_answers_scores_and_merges_for_transformers(trained, data, tmp_path, result):
     for matmul in ("float", "int8"):
         answer = result("generate", trained, "--prompt", "qqq?", "--matmul", matmul)
@@ -101,6 +110,8 @@ def test_a_merge_into_the_same_mix_keeps_the_types_and_the_fine_tune(
     )
     assert [t.tensor_type for t in before.values()] == [t.tensor_type for t in after.values()]
     assert (before["token_embd.weight"].data == after["token_embd.weight"].data).all()
+    assert (tmp_path / "model.gguf").stat().st_size <= file.stat().st_size
+    assert "nibbletune_prompting" in load_tokenizer(str(tmp_path)).init_kwargs
     assert merged["kept"] > 0.9 and merged["dtype"] == "q4_k_m"
 
 

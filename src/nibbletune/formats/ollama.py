@@ -1,14 +1,16 @@
 """A Modelfile, with the chat template written again in Go's template language."""
 
+import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from nibbletune.errors import NibbletuneError, log
 from nibbletune.formats import descriptions, file_names
 from nibbletune.formats.gguf import vocabulary
-from nibbletune.formats.prompting import Prompting
+from nibbletune.formats.prompting import TOKENIZER_KEY, Prompting
 
 PromptFor = Callable[..., str]  # of a history, and perhaps tools
 
@@ -70,7 +72,20 @@ def modelfile(
     # Others cannot be quoted there. The GGUF file marks the end tokens too.
     lines += [f'PARAMETER stop "{word}"' for word in words if re.fullmatch(r'[^"\s]+', word)]
     lines.append("PARAMETER repeat_penalty 1")  # or a temperature of 0 would not be greedy
+    if not base and (copy := tokenizer.init_kwargs.get(TOKENIZER_KEY)):
+        lines.append(f"# {TOKENIZER_KEY} {json.dumps(copy)}")
     return "\n".join(lines) + "\n"
+
+
+def prompting_beside(model: Path) -> Any:
+    """How a merged model was asked in training, if the Modelfile that came with it says."""
+    file, start = model.with_name(descriptions.MODELFILE), f"# {TOKENIZER_KEY} "
+    if model.name != file_names.GGUF_MODEL or not file.is_file():
+        return None
+    last = file.read_text(encoding="utf-8", errors="replace").rpartition(f"\n{start}")
+    with suppress(ValueError):
+        return json.loads(last[2].partition("\n")[0]) if last[1] else None
+    return None
 
 
 def _go_template(ask: PromptFor, default_system: str) -> str | None:

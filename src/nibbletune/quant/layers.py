@@ -106,6 +106,8 @@ class PackedConv2d(PackedLayer):
 class PackedEmbedding(PackedLayer):
     def __init__(self, weight: PackedTensor, replaces: Any) -> None:
         super().__init__(weight, replaces)
+        # transformers takes a model's dtype from its first float parameter, which was this weight.
+        self.in_compute_dtype = nn.Parameter(self.in_compute_dtype, requires_grad=False)
         if hasattr(replaces, "embed_scale"):  # Gemma's
             scale = torch.as_tensor(replaces.embed_scale)
             self.register_buffer("embed_scale", scale, persistent=False)

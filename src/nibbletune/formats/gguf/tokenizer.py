@@ -1,6 +1,5 @@
 """The tokenizer that a GGUF file describes, cutting text as llama.cpp does."""
 
-import json
 from typing import Any
 
 import transformers
@@ -11,6 +10,7 @@ from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKEN
 from transformers.tokenization_utils_base import generate_merges
 
 from nibbletune.errors import NibbletuneError
+from nibbletune.formats import ollama
 from nibbletune.formats.gguf import vocabulary
 from nibbletune.formats.gguf.header import Header, Strings, damaged
 from nibbletune.formats.prompting import TOKENIZER_KEY
@@ -69,13 +69,13 @@ def _tokenizer(header: Header) -> Any:
     if "bos" in roles and values.get("add_bos_token", usually):
         first = {"id": "bos", "ids": [roles["bos"]], "tokens": [words[roles["bos"]]]}
         core.post_processor = processors.TemplateProcessing("bos $A", "bos $A bos $B:1", [first])
-    taught = header.values.get(vocabulary.PROMPTING_KEY)
+    taught = ollama.prompting_beside(header.path)
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core,
         chat_template=header.values.get("tokenizer.chat_template"),
         name_or_path=str(header.path),
         **{f"{role}_token": words[index] for role, index in roles.items()},
-        **{TOKENIZER_KEY: json.loads(taught)} if taught else {},
+        **{TOKENIZER_KEY: taught} if taught else {},
     )
 
 

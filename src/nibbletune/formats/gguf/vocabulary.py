@@ -7,9 +7,6 @@ from typing import Any, NamedTuple
 from gguf import TokenType
 
 from nibbletune.errors import log
-from nibbletune.formats.prompting import TOKENIZER_KEY
-
-PROMPTING_KEY = "nibbletune.prompting"
 
 _ENDINGS, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
 _WORDS = rf"{_ENDINGS}|{_LEAD}\p{{L}}+|"
@@ -70,8 +67,6 @@ def add(writer: Any, given: Words, config: Any) -> None:
     has_all = {"</s>", "<unk>", "<s>", "<|endoftext|>"} <= {word for word, _ in entries}
     strips = has_all and any(token["rstrip"] for token in added)
     writer.add_name("phi3 fine-tune" if strips else "fine-tune")
-    if taught := tokenizer.init_kwargs.get(TOKENIZER_KEY):
-        writer.add_string(PROMPTING_KEY, json.dumps(taught))
 
     merges = stored["model"]["merges"]
     if _is_sentencepiece(stored) and config.model_type == "gemma4_text":
