@@ -13,9 +13,11 @@ using namespace block_types;
 constexpr unsigned kChunkGroups = 8, kChunkWeights = kChunkGroups * kGroup;
 
 // A weight is scale * byte + offset. Each half of a group may have its own two.
-struct Chunk {
-  Vec words[kChunkGroups][kGroupWords], scales[kChunkGroups][2], offsets[kChunkGroups][2];
+struct Group {
+  Vec words[kGroupWords], scales[2], offsets[2];
 };
+
+using Chunk = Group[kChunkGroups];
 
 struct AcrossRows {
   const Vec* words;  // of the chunk
@@ -41,16 +43,17 @@ struct AcrossRows {
 template <class Type>
 constexpr unsigned kChunkBytes = kChunkWeights / Type::kWeights * Type::kBytes;
 
-template <class Type, unsigned Group>
-NT_INLINE void unpack_group(const Vec* stored, const uint8_t* later, Chunk& chunk) {
-  constexpr unsigned share = kChunkBytes<Type> * kLanes / kChunkGroups, first = Group * kGroup % Type::kWeights;
-  NT_UNROLL for (unsigned offset = 0; offset < share; offset += 64) NT_PREFETCH_FAR(later + Group * share + offset);
-  const AcrossRows b{stored, unsigned{Group * kGroup / Type::kWeights * Type::kBytes}};
+template <class Type, unsigned Place>
+NT_INLINE Group unpack_group(const Vec* stored, const uint8_t* later) {
+  constexpr unsigned share = kChunkBytes<Type> * kLanes / kChunkGroups, first = Place * kGroup % Type::kWeights;
+  NT_UNROLL for (unsigned offset = 0; offset < share; offset += 64) NT_PREFETCH_FAR(later + Place * share + offset);
+  const AcrossRows b{stored, unsigned{Place * kGroup / Type::kWeights * Type::kBytes}};
   constexpr bool halved = Type::kIsWide && kLevels < 127, made_signed = Type::kIsWide && !kOffset;
   constexpr float zero = Type::kZero - (halved ? 0.5f : made_signed ? 128 : 0);
+  Group group;
   NT_UNROLL for (unsigned word = 0; word < kGroupWords; ++word) {
     const Words codes = Type::codes(b, first + 4 * word);
-    chunk.words[Group][word] = (halved ? codes >> 1 & 127 * kEachByte : made_signed ? codes ^ 128 * kEachByte : codes).raw;
+    group.words[word] = (halved ? codes >> 1 & 127 * kEachByte : made_signed ? codes ^ 128 * kEachByte : codes).raw;
   }
   NT_UNROLL for (unsigned half = 0; half < kGroup / Type::kGroup; ++half) {
     const Vec scale = Type::scale(b, first / Type::kGroup + half);
@@ -59,29 +62,69 @@ NT_INLINE void unpack_group(const Vec* stored, const uint8_t* later, Chunk& chun
       const Vec own = Type::offset(b, first / Type::kGroup + half);
       offset = zero == 0 ? own : own + offset;
     }
-    chunk.scales[Group][half] = halved ? scale + scale : scale;
-    chunk.offsets[Group][half] = offset;
+    group.scales[half] = halved ? scale + scale : scale;
+    group.offsets[half] = offset;
+  }
+  return group;
+}
+
+NT_INLINE Vec add_part(Vec sum, Vec scale, Vec offset, const float* input, Index sum_line, Vec total) {
+  return fma(fma(words_to_floats(sum), scale, offset * splat(input[kSums + sum_line * kLanes])), splat(input[kScales]), total);
+}
+
+// `out` is a chunk that keeps the group, or the total of the one row of input.
+template <class Type, unsigned Place, class Out>
+NT_INLINE void take_group(const Vec* stored, const uint8_t* later, const float* input, Out& out) {
+  constexpr int parts = kGroup / Type::kGroup;
+  const Group group = unpack_group<Type, Place>(stored, later);
+  NT_UNROLL for (int part = 0; part < parts; ++part) {
+    Vec sum = splat(0);
+    NT_UNROLL for (int word = part * kGroupWords / parts; word < (part + 1) * kGroupWords / parts; ++word) {
+      if constexpr (std::is_same_v<Out, Vec>) {
+        sum = dot_word(group.words[word], splat(input[word * kLanes + Place]), sum);
+      } else {
+        out[Place].words[word] = group.words[word];
+      }
+    }
+    if constexpr (std::is_same_v<Out, Vec>) {
+      out = add_part(sum, group.scales[part], group.offsets[part], input + Place, parts - 1 + part, out);
+    } else {
+      out[Place].scales[part] = group.scales[part];
+      out[Place].offsets[part] = group.offsets[part];
+    }
   }
 }
 
-template <class Type, unsigned... Groups>
-NT_INLINE void unpack_groups(const Vec* stored, Index groups, const uint8_t* later, Chunk& chunk,
-                             std::integer_sequence<unsigned, Groups...>) {
-  (void)((Groups < groups && (unpack_group<Type, Groups>(stored, later, chunk), true)) && ...);
-}
+// One chunk of a strip's rows. As many bytes from `later` on are fetched meanwhile.
+struct Stored {
+  const uint8_t *bytes, *later;
+  Index stride, groups;
+};
 
-// As many bytes from `later` on are fetched meanwhile.
-template <class Type>
-void unpack(const uint8_t* bytes, Index stride, Index groups, const uint8_t* later, Chunk& chunk) {
+template <class Type, class Out, unsigned... Places>
+NT_INLINE void take_chunk(Stored from, const float* input, Out& out, std::integer_sequence<unsigned, Places...>) {
   constexpr unsigned vectors = ceil_div(kChunkBytes<Type>, sizeof(Vec));
   Vec stored[vectors * kLanes];
   NT_UNROLL for (unsigned part = 0; part < vectors; ++part) {
     Vec v[kLanes];
-    NT_UNROLL for (int i = 0; i < kLanes; ++i) v[i] = load_words(bytes + i * stride + part * sizeof(Vec));
+    NT_UNROLL for (int i = 0; i < kLanes; ++i) v[i] = load_words(from.bytes + i * from.stride + part * sizeof(Vec));
     transpose(v);
     NT_UNROLL for (int i = 0; i < kLanes; ++i) stored[part * kLanes + i] = v[i];
   }
-  unpack_groups<Type>(stored, groups, later, chunk, std::make_integer_sequence<unsigned, kChunkGroups>{});
+  const Index groups = Type::kWeights == kChunkWeights ? kChunkGroups : from.groups;
+  (void)((Places < groups && (take_group<Type, Places>(stored, from.later, input, out), true)) && ...);
+}
+
+template <class Type>
+void unpack(Stored from, Chunk& chunk) {
+  take_chunk<Type>(from, nullptr, chunk, std::make_integer_sequence<unsigned, kChunkGroups>{});
+}
+
+template <class Type>
+void multiply_one_row(Stored from, const float* input, Vec& total) {
+  Vec own = total;
+  take_chunk<Type>(from, input, own, std::make_integer_sequence<unsigned, kChunkGroups>{});
+  total = own;
 }
 
 template <int Parts, int Strips, int Rows>
@@ -99,15 +142,14 @@ void multiply_tile(const Chunk* chunks, Index groups, const float* pieces, Total
       NT_UNROLL for (int word = part * kGroupWords / Parts; word < (part + 1) * kGroupWords / Parts; ++word) {
         NT_UNROLL for (int r = 0; r < Rows; ++r) {
           const Vec bytes = splat(pieces[r * kPieceSize + word * kLanes + group]);
-          NT_UNROLL for (int s = 0; s < Strips; ++s) sums[r][s] = dot_word(chunks[s].words[group][word], bytes, sums[r][s]);
+          NT_UNROLL for (int s = 0; s < Strips; ++s) sums[r][s] = dot_word(chunks[s][group].words[word], bytes, sums[r][s]);
         }
       }
       NT_UNROLL for (int r = 0; r < Rows; ++r) {
-        const float* const input = pieces + r * kPieceSize + group;
-        const Vec scale = splat(input[kScales]), sum = splat(input[kSums + (Parts - 1 + part) * kLanes]);
         NT_UNROLL for (int s = 0; s < Strips; ++s) {
-          const Vec both = fma(words_to_floats(sums[r][s]), chunks[s].scales[group][part], chunks[s].offsets[group][part] * sum);
-          own[r][s] = fma(both, scale, own[r][s]);
+          const Group& each = chunks[s][group];
+          own[r][s] = add_part(sums[r][s], each.scales[part], each.offsets[part], pieces + r * kPieceSize + group,
+                               Parts - 1 + part, own[r][s]);
         }
       }
     }
@@ -129,6 +171,7 @@ void multiply_chunk(const Chunk* chunks, Index groups, const float* pieces, Inde
 
 void multiply_blocks(const Codes& codes, Index strip, Index strips, const float* pieces, Index rows, Totals* totals) {
   decltype(&unpack<Q4_0>) unpack_chunk = nullptr;
+  decltype(&multiply_one_row<Q4_0>) one_row = nullptr;
   decltype(&multiply_chunk<1, 1>) multiply = nullptr;
   Index stride = 0, chunk_bytes = 0;
   with_block_type(codes.block_type, [&](auto type) {
@@ -136,6 +179,7 @@ void multiply_blocks(const Codes& codes, Index strip, Index strips, const float*
     if constexpr (!Type::kIsFloat) {
       constexpr int parts = kGroup / Type::kGroup;
       unpack_chunk = unpack<Type>;
+      one_row = multiply_one_row<Type>;
       multiply = strips == 1 ? multiply_chunk<parts, 1> : multiply_chunk<parts, kStripsAtOnce>;
       stride = codes.cols / Type::kWeights * Type::kBytes;
       chunk_bytes = kChunkBytes<Type>;
@@ -145,13 +189,21 @@ void multiply_blocks(const Codes& codes, Index strip, Index strips, const float*
   const uint8_t* bytes[kStripsAtOnce];
   for (Index s = 0; s < strips; ++s) bytes[s] = readable_strip(codes, strip + s, stride, reach, s);
   std::fill_n(*totals, rows * kStripsAtOnce, splat(0));
+  const Index count = ceil_div(codes.cols, kChunkWeights);
+  const auto input_at = [&](Index chunk) {
+    return pieces + chunk * kChunkGroups / kLanes * rows * kPieceSize + chunk * kChunkGroups % kLanes;
+  };
+  const auto stored_at = [&](Index s, Index chunk, Index strips_ahead) {
+    const Index at = chunk * chunk_bytes, groups = std::min<Index>(kChunkGroups, codes.cols / kGroup - chunk * kChunkGroups);
+    return Stored{bytes[s] + at, bytes[s] + (strips_ahead * stride + at) * kLanes, stride, groups};
+  };
+  for (Index s = 0; rows == 1 && s < strips; ++s) {
+    for (Index chunk = 0; chunk < count; ++chunk) one_row(stored_at(s, chunk, 1), input_at(chunk), totals[0][s]);
+  }
   Chunk chunks[kStripsAtOnce];
-  for (Index first = 0, at = 0, all = codes.cols / kGroup; first < all; first += kChunkGroups, at += chunk_bytes) {
-    const Index groups = std::min<Index>(kChunkGroups, all - first);
-    for (Index s = 0; s < strips; ++s) {
-      unpack_chunk(bytes[s] + at, stride, groups, bytes[s] + (strips * stride + at) * kLanes, chunks[s]);
-    }
-    multiply(chunks, groups, pieces + first / kLanes * rows * kPieceSize + first % kLanes, rows, totals);
+  for (Index chunk = 0; rows > 1 && chunk < count; ++chunk) {
+    for (Index s = 0; s < strips; ++s) unpack_chunk(stored_at(s, chunk, strips), chunks[s]);
+    multiply(chunks, stored_at(0, chunk, 0).groups, input_at(chunk), rows, totals);
   }
 }
 

@@ -19,6 +19,7 @@ struct Words {
 
 NT_INLINE Words operator&(Words a, uint32_t mask) { return {and_words(a.raw, splat_word(mask))}; }
 NT_INLINE Words operator^(Words a, uint32_t mask) { return {xor_words(a.raw, splat_word(mask))}; }
+NT_INLINE Words operator^(Words a, Words b) { return {xor_words(a.raw, b.raw)}; }
 NT_INLINE Words operator+(Words a, Words b) { return {add_words(a.raw, b.raw)}; }
 NT_INLINE Words operator>>(Words a, int bits) { return bits ? Words{shift_words_down(a.raw, bits)} : a; }
 NT_INLINE Words operator<<(Words a, int bits) { return bits ? Words{shift_words(a.raw, bits)} : a; }
@@ -36,7 +37,10 @@ struct Plane {
   static constexpr unsigned shift(unsigned i) { return i / Run % (8 / Bits) * Bits; }
 
   template <class B>
-  static NT_INLINE Words codes(const B& b, unsigned i) { return b.bytes(at(i)) >> shift(i) & kMask * kEachByte; }
+  static NT_INLINE Words codes(const B& b, unsigned i, unsigned place = 0) {  // moved up by `place` bits
+    const Words bytes = b.bytes(at(i));
+    return (shift(i) < place ? bytes << (place - shift(i)) : bytes >> (shift(i) - place)) & (kMask << place) * kEachByte;
+  }
   template <class B>
   static NT_INLINE auto number(const B& b, unsigned i) { return b.byte(at(i)) >> shift(i) & kMask; }
 };
@@ -96,7 +100,7 @@ struct Q2_K : Block<10, 256, 84, 0, 16> {
 };
 
 struct Q3_K : Block<11, 256, 110, 4, 16> {
-  NT_DECODES codes(const B& b, unsigned i) { return Plane<32, 2, 32>::codes(b, i) + (Plane<0, 1, 32>::codes(b, i) << 2); }
+  NT_DECODES codes(const B& b, unsigned i) { return Plane<32, 2, 32>::codes(b, i) ^ Plane<0, 1, 32>::codes(b, i, 2); }
   NT_DECODES scale(const B& b, unsigned g) {
     return b.half(108) * (to_float(Plane<96, 4, 8>::number(b, g) + (Plane<104, 2, 4>::number(b, g) << 4)) - splat(32));
   }
@@ -119,11 +123,11 @@ struct Q4_K : SixBitScales<12, 144> {
 };
 
 struct Q5_K : SixBitScales<13, 176> {
-  NT_DECODES codes(const B& b, unsigned i) { return Plane<48, 4, 32>::codes(b, i) + (Plane<16, 1, 32>::codes(b, i) << 4); }
+  NT_DECODES codes(const B& b, unsigned i) { return Plane<48, 4, 32>::codes(b, i) ^ Plane<16, 1, 32>::codes(b, i, 4); }
 };
 
 struct Q6_K : Block<14, 256, 210, 32, 16> {
-  NT_DECODES codes(const B& b, unsigned i) { return Plane<0, 4, 64>::codes(b, i) + (Plane<128, 2, 32>::codes(b, i) << 4); }
+  NT_DECODES codes(const B& b, unsigned i) { return Plane<0, 4, 64>::codes(b, i) ^ Plane<128, 2, 32>::codes(b, i, 4); }
   NT_DECODES scale(const B& b, unsigned g) { return b.half(208) * (to_float(b.byte(192 + g) ^ 128) - splat(128)); }
 };
 
