@@ -173,7 +173,7 @@ def test_quantize_and_inspect(result, call, llama, run, tmp_path):
         ("train --model {llama} --data {data} --out {out} --method boft", "BOFT cannot cut"),
         ("train --model {llama} --data {data} --out {out} --rank 100000000000000", "Out of memory"),
         ("train --model {llama} --data {data} --out {out} --patience 2", "need --eval-data"),
-        ("train --model {data} --data {data} --out {out}", "is a file. A model is a folder"),
+        ("train --model {data} --data {data} --out {out}", "is a file, and not a GGUF file"),
         ("eval {llama} --data {data} --device abacus", "Unknown device"),
         ("eval {llama} --data {data} --dtype int3", "Unknown dtype"),
         ("generate {llama} --prompt " + "x" * 300, "the model takes 256"),

@@ -62,6 +62,7 @@ def test_a_loftq_unet_loads_in_stock_diffusers(tmp_path):
     assert tiny.error(pipeline.unet(*inputs).sample, trained) < 1e-5
 
 
+@pytest.mark.exhaustive
 def test_a_cast_model_merges_up_to_rounding(tmp_path):
     printed = run_example("merge_in_any_dtype", tiny.save_model(tmp_path, "opt"))
     errors = list(map(float, re.findall(r"within (\S+)", printed)))
@@ -69,7 +70,8 @@ def test_a_cast_model_merges_up_to_rounding(tmp_path):
         assert 0 < error < limit
 
 
-@pytest.mark.parametrize("kind", tiny.some_of(["bert", "distilbert"], 2))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["bert", "distilbert"])
 def test_a_classifier_has_equal_logits_in_a_new_process(tmp_path, kind):
     base, tokenizer = tiny.save_backbone(tmp_path / "base", kind), tiny.build_tokenizer()
     tokenizer.pad_token = "</s>"

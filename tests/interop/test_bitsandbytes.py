@@ -91,7 +91,10 @@ def test_codes_and_scales_are_the_ones_that_they_would_choose(shape, kind, block
     assert torch.equal(ours.scales, state.absmax)
 
 
-@pytest.mark.parametrize("block_size", BLOCK_SIZES)
+@pytest.mark.parametrize(
+    "block_size",  # bitsandbytes compiles its decoder for the largest, which takes long
+    [pytest.param(size, marks=[pytest.mark.exhaustive] * (size >= 2048)) for size in BLOCK_SIZES],
+)
 def test_blocks_that_cross_rows_decode_as_their_flat_tensor_does(block_size):
     ours = nt.quantize(torch.randn(150, 130), nt.QuantConfig("nf4", block_size))
     stored = layout.write_layer(ours, torch.uint8)

@@ -46,7 +46,7 @@ def assert_same_run(found, expected):
     assert not list(found.rglob(".*"))
 
 
-@pytest.mark.parametrize("moment", tiny.some_of(range(20), every=5))
+@pytest.mark.parametrize("moment", tiny.some_of(range(20), every=7))
 def test_a_run_killed_at_any_moment_resumes_to_the_same_bytes(command, unbroken, tmp_path, moment):
     """Most uses of a file are in a save. A delay moves the kill into a write or a step."""
     expected, events = unbroken

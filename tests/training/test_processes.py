@@ -42,7 +42,7 @@ def assert_same_adapter(found, expected):
 @either_way
 @pytest.mark.parametrize(
     "changes",
-    tiny.some_of([{}, {"method": "oft", "quant": "none"}, {"method": "dora", "init": "loftq"}], 2),
+    tiny.some_of([{}, {"method": "oft", "quant": "none"}, {"method": "dora", "init": "loftq"}], 3),
     ids=str,
 )
 def test_two_processes_train_what_one_does(train, command, tmp_path, way, changes):
@@ -62,7 +62,7 @@ def test_two_processes_train_what_one_does(train, command, tmp_path, way, change
 
 
 @either_way
-@pytest.mark.parametrize("survivors", [1, 3])
+@pytest.mark.parametrize("survivors", tiny.some_of([1, 3], 2))
 def test_a_kill_ends_the_job_and_it_resumes_on_another_number(
     train, command, tmp_path, way, survivors
 ):
@@ -85,6 +85,7 @@ def test_each_process_holds_half_of_the_packed_bytes(tmp_path):
     assert all(0.49 < float((tmp_path / str(rank)).read_text()) < 0.55 for rank in (0, 1))
 
 
+@pytest.mark.exhaustive
 def test_torchrun_starts_it(train, command, tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     launcher += ["--master-addr", "127.0.0.1", "--master-port", str(processes.free_port())]
