@@ -95,35 +95,43 @@ NT_INLINE void take_group(const Vec* stored, const uint8_t* later, const float* 
   }
 }
 
-// One chunk of a strip's rows. As many bytes from `later` on are fetched meanwhile.
+// A strip's rows. As many bytes from `later` on are fetched meanwhile.
 struct Stored {
   const uint8_t *bytes, *later;
   Index stride, groups;
 };
 
+NT_INLINE const float* input_of(const float* pieces, Index rows, size_t chunk) {
+  return pieces + chunk * kChunkGroups / kLanes * rows * kPieceSize + chunk * kChunkGroups % kLanes;
+}
+
 template <class Type, class Out, unsigned... Places>
-NT_INLINE void take_chunk(Stored from, const float* input, Out& out, std::integer_sequence<unsigned, Places...>) {
+NT_INLINE void take_chunk(const Stored& from, Index chunk, const float* input, Out& out, std::integer_sequence<unsigned, Places...>) {
   constexpr unsigned vectors = ceil_div(kChunkBytes<Type>, sizeof(Vec));
+  const uint8_t *const bytes = from.bytes + chunk * kChunkBytes<Type>, *const later = from.later + chunk * kChunkBytes<Type> * kLanes;
   Vec stored[vectors * kLanes];
   NT_UNROLL for (unsigned part = 0; part < vectors; ++part) {
     Vec v[kLanes];
-    NT_UNROLL for (int i = 0; i < kLanes; ++i) v[i] = load_words(from.bytes + i * from.stride + part * sizeof(Vec));
+    NT_UNROLL for (int i = 0; i < kLanes; ++i) v[i] = load_words(bytes + i * from.stride + part * sizeof(Vec));
     transpose(v);
     NT_UNROLL for (int i = 0; i < kLanes; ++i) stored[part * kLanes + i] = v[i];
   }
-  const Index groups = Type::kWeights == kChunkWeights ? kChunkGroups : from.groups;
-  (void)((Places < groups && (take_group<Type, Places>(stored, from.later, input, out), true)) && ...);
+  // Types with whole chunks test this too. With no branch, GCC issues all the prefetches at once, and they stall.
+  const Index groups = from.groups - chunk * kChunkGroups;
+  (void)((Places < groups && (take_group<Type, Places>(stored, later, input, out), true)) && ...);
 }
 
 template <class Type>
-void unpack(Stored from, Chunk& chunk) {
-  take_chunk<Type>(from, nullptr, chunk, std::make_integer_sequence<unsigned, kChunkGroups>{});
+void unpack(const Stored& from, Index chunk, Chunk& out) {
+  take_chunk<Type>(from, chunk, nullptr, out, std::make_integer_sequence<unsigned, kChunkGroups>{});
 }
 
 template <class Type>
-void multiply_one_row(Stored from, const float* input, Vec& total) {
-  Vec own = total;
-  take_chunk<Type>(from, input, own, std::make_integer_sequence<unsigned, kChunkGroups>{});
+void multiply_one_row(Stored from, const float* pieces, Vec& total) {
+  Vec own = splat(0);
+  for (Index chunk = 0; chunk * kChunkGroups < from.groups; ++chunk) {
+    take_chunk<Type>(from, chunk, input_of(pieces, 1, chunk), own, std::make_integer_sequence<unsigned, kChunkGroups>{});
+  }
   total = own;
 }
 
@@ -186,24 +194,19 @@ void multiply_blocks(const Codes& codes, Index strip, Index strips, const float*
     }
   });
   const Index reach = (ceil_div(codes.cols, kChunkWeights) - 1) * chunk_bytes + round_up(chunk_bytes, sizeof(Vec));
-  const uint8_t* bytes[kStripsAtOnce];
-  for (Index s = 0; s < strips; ++s) bytes[s] = readable_strip(codes, strip + s, stride, reach, s);
-  std::fill_n(*totals, rows * kStripsAtOnce, splat(0));
-  const Index count = ceil_div(codes.cols, kChunkWeights);
-  const auto input_at = [&](Index chunk) {
-    return pieces + chunk * kChunkGroups / kLanes * rows * kPieceSize + chunk * kChunkGroups % kLanes;
-  };
-  const auto stored_at = [&](Index s, Index chunk, Index strips_ahead) {
-    const Index at = chunk * chunk_bytes, groups = std::min<Index>(kChunkGroups, codes.cols / kGroup - chunk * kChunkGroups);
-    return Stored{bytes[s] + at, bytes[s] + (strips_ahead * stride + at) * kLanes, stride, groups};
-  };
-  for (Index s = 0; rows == 1 && s < strips; ++s) {
-    for (Index chunk = 0; chunk < count; ++chunk) one_row(stored_at(s, chunk, 1), input_at(chunk), totals[0][s]);
+  const Index groups = codes.cols / kGroup, strips_ahead = rows == 1 ? 1 : strips;
+  Stored stored[kStripsAtOnce];
+  for (Index s = 0; s < strips; ++s) {
+    const uint8_t* const bytes = readable_strip(codes, strip + s, stride, reach, s);
+    stored[s] = {bytes, bytes + strips_ahead * stride * kLanes, stride, groups};
+    if (rows == 1) one_row(stored[s], pieces, totals[0][s]);
   }
+  if (rows == 1) return;
+  std::fill_n(*totals, rows * kStripsAtOnce, splat(0));
   Chunk chunks[kStripsAtOnce];
-  for (Index chunk = 0; rows > 1 && chunk < count; ++chunk) {
-    for (Index s = 0; s < strips; ++s) unpack_chunk(stored_at(s, chunk, strips), chunks[s]);
-    multiply(chunks, stored_at(0, chunk, 0).groups, input_at(chunk), rows, totals);
+  for (Index chunk = 0; chunk * kChunkGroups < groups; ++chunk) {
+    for (Index s = 0; s < strips; ++s) unpack_chunk(stored[s], chunk, chunks[s]);
+    multiply(chunks, std::min<Index>(kChunkGroups, groups - chunk * kChunkGroups), input_of(pieces, rows, chunk), rows, totals);
   }
 }
 

@@ -99,16 +99,26 @@ struct Codebook {
 };
 
 // Four rounds of interleaving row i with row i + 8.
+// With shuffles that keep their operands: the general one costs a copy each time.
 NT_INLINE void transpose(Vec (&v)[kLanes]) {
-  const __m512i low = _mm512_set_epi32(23, 7, 22, 6, 21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
-  const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
-  NT_UNROLL for (int pass = 0; pass < 4; ++pass) {
-    Vec mixed[kLanes];
-    NT_UNROLL for (int i = 0; i < 8; ++i) {
-      mixed[2 * i].raw = _mm512_permutex2var_ps(v[i].raw, low, v[i + 8].raw);
-      mixed[2 * i + 1].raw = _mm512_permutex2var_ps(v[i].raw, high, v[i + 8].raw);
+  __m512 a[kLanes], b[kLanes];
+  NT_UNROLL for (int i = 0; i < kLanes; i += 2) {
+    a[i] = _mm512_unpacklo_ps(v[i].raw, v[i + 1].raw);
+    a[i + 1] = _mm512_unpackhi_ps(v[i].raw, v[i + 1].raw);
+  }
+  NT_UNROLL for (int i = 0; i < kLanes; i += 4) {
+    NT_UNROLL for (int j = 0; j < 2; ++j) {
+      b[i + 2 * j] = _mm512_shuffle_ps(a[i + j], a[i + j + 2], 0x44);
+      b[i + 2 * j + 1] = _mm512_shuffle_ps(a[i + j], a[i + j + 2], 0xee);
     }
-    NT_UNROLL for (int i = 0; i < kLanes; ++i) v[i] = mixed[i];
+  }
+  NT_UNROLL for (int i = 0; i < 4; ++i) {
+    const __m512 top[] = {_mm512_shuffle_f32x4(b[i], b[i + 4], 0x88), _mm512_shuffle_f32x4(b[i], b[i + 4], 0xdd)};
+    const __m512 bottom[] = {_mm512_shuffle_f32x4(b[i + 8], b[i + 12], 0x88), _mm512_shuffle_f32x4(b[i + 8], b[i + 12], 0xdd)};
+    NT_UNROLL for (int j = 0; j < 2; ++j) {
+      v[i + 4 * j].raw = _mm512_shuffle_f32x4(top[j], bottom[j], 0x88);
+      v[i + 4 * j + 8].raw = _mm512_shuffle_f32x4(top[j], bottom[j], 0xdd);
+    }
   }
 }
 
