@@ -126,7 +126,9 @@ def known_task(name: str) -> str:
 def known_quant_type(name: object) -> str:
     if (kind := str(name).lower()) not in QUANT_TYPES:
         raise NibbletuneError(
-            f"Unknown quantization type '{kind}'. Choose from: {', '.join(QUANT_TYPES)}."
+            f"Unknown quantization type '{kind}'. Choose from: {', '.join(QUANT_TYPES)}. "
+            f"`merge` and `quantize` also write GGUF in {', '.join(GGUF_TYPES)}. "
+            "To use a GGUF file as it is, leave --quant out."
         )
     return kind
 

@@ -164,12 +164,13 @@ def test_a_family_that_cannot_be_exported_is_refused_before_it_trains(gpt2, data
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("flags", [[], ["--init", "loftq"], ["--init", "calibrated"]], ids=str)
-def test_a_float_file_is_quantized_as_its_original_is(original, data, tmp_path, result, flags):
+def test_a_float_file_is_quantized_as_its_original_is(original, data, tmp_path, call, flags):
     model = nt.get_peft_model(tiny.load(original), nt.LoraConfig(target_modules="all-linear"))
     model.save_pretrained(tmp_path / "identity")
     nt.merge(tmp_path / "identity", tmp_path / "f32", format="gguf", dtype="float32")
     for name, base in (("a", original), ("b", tmp_path / "f32/model.gguf")):
-        result("train", "--model", base, "--data", data, "--out", tmp_path / name, *QUICK, *flags)
+        train = ["train", "--model", base, "--data", data, "--out", tmp_path / name]
+        assert ("add --quant none" in call(*train, *QUICK, *flags)[2]) == (name == "b")
     assert tiny.error(*(tiny.logits(tiny.load(tmp_path / name)) for name in "ab")) < 1e-4
 
 
@@ -208,10 +209,15 @@ def test_the_file_is_never_replaced_or_quantized_again(file, tmp_path):
         tiny.load(base).save_pretrained(tmp_path / "copy")
 
 
-def test_any_part_of_a_split_file_names_the_whole(file, tmp_path):
+def test_any_part_of_a_split_file_names_the_whole(file, tmp_path, caplog):
     rewritten(file, tmp_path / "m.gguf", split_max_tensors=8)
     first, second, third = sorted(tmp_path.iterdir())
     assert torch.equal(tiny.logits(tiny.load(second)), tiny.logits(tiny.load(file)))
+    tiny.adapt(tiny.load(second)).save_pretrained(tmp_path / "run")
+    nt.merge(tmp_path / "run", tmp_path / "out", format="gguf-adapter")
+    assert "Ollama cannot run a split file" in caplog.text
+    with pytest.raises(nt.NibbletuneError, match=f"not its folder: .*{first.name}"):
+        tiny.load(tmp_path)
     third.unlink()
     with pytest.raises(nt.NibbletuneError, match=r"00003-of-00003\.gguf is missing"):
         tiny.load(first)
@@ -233,10 +239,48 @@ def test_a_model_in_ollamas_store(file, tmp_path, monkeypatch):
         assert torch.equal(tiny.logits(model), tiny.logits(tiny.load(file)))
     tiny.adapt(model).save_pretrained(tmp_path / "run")
     nt.merge(tmp_path / "run", tmp_path / "out", format="gguf-adapter")
-    assert "\nFROM tiny\nADAPTER ./adapter.gguf\n" in (tmp_path / "out/Modelfile").read_text()
+    # By its name, the result would get that model's system prompt.
+    assert (
+        f"\nFROM {store}/blobs/sha256-{digest}\nADAPTER ./adapter.gguf\n"
+        in (tmp_path / "out/Modelfile").read_text()
+    )
     for name in ("tiny:7b", "../tiny", ""):
         with pytest.raises(nt.NibbletuneError, match=r"no model named .* tiny:latest"):
             tiny.load(f"ollama:{name}")
+    shutil.rmtree(store / "blobs")
+    with pytest.raises(nt.NibbletuneError, match="ollama pull"):
+        tiny.load("ollama:tiny")
+
+
+def test_inspect_names_the_mix(file):
+    assert nt.inspect(file).quantization["type"] == "q4_k_m"
+
+
+def test_a_run_on_it_merges_onto_the_float_original_and_no_other(trained, original, tmp_path):
+    nt.merge(trained, tmp_path / "out", onto="original", base=original, dtype="float32")
+    expected = nt.PeftModel.from_pretrained(tiny.load(original), trained)
+    assert tiny.error(tiny.logits(tiny.load(tmp_path / "out")), tiny.logits(expected)) < 1e-4
+    other = tiny.load_stock(original)
+    for weight in other.parameters():
+        torch.nn.init.normal_(weight)
+    other.save_pretrained(shutil.copytree(original, tmp_path / "other"))
+    with pytest.raises(nt.NibbletuneError, match="does not hold the weights"):
+        nt.merge(trained, tmp_path / "no", onto="original", base=tmp_path / "other")
+
+
+def test_another_end_token_gets_a_note_with_an_adapter_file(file, trained, data, tmp_path, call):
+    flags = ["--max-steps", 0, "--samples", 0, "--special-tokens", '{"eos_token": "~"}']
+    assert not call("train", "--model", file, "--data", data, "--out", tmp_path / "run", *flags)[0]
+    for run, noted in ((tmp_path / "run", True), (trained, False)):
+        said = call("merge", run, "--format", "gguf-adapter", "--out", tmp_path / str(noted))[2]
+        assert ("another token than its base" in said) == noted, said
+
+
+def test_a_download_that_was_not_filled_in_is_refused(file, tmp_path):
+    whole, start = file.read_bytes(), read_header(file).tensors["blk.1.attn_norm.weight"].start
+    (tmp_path / "m.gguf").write_bytes(whole[:start].ljust(len(whole), b"\0"))
+    with pytest.raises(nt.NibbletuneError, match="is all zeros"):
+        tiny.load(tmp_path / "m.gguf")
 
 
 def without(name):

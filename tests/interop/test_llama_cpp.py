@@ -1,5 +1,7 @@
 """Exported GGUF files, read by the real llama.cpp."""
 
+import json
+
 import gguf
 import llama_cpp
 import pytest
@@ -88,7 +90,7 @@ def test_the_name_of_the_output_changes_nothing_in_the_file(run, tmp_path):
 )
 def test_another_architecture_is_refused_with_the_route_that_works(tmp_path, kind, settings, named):
     adapter_on(tmp_path, kind, **settings)
-    with pytest.raises(nt.NibbletuneError, match=rf"not for {named}\. Merge without .*convert_hf"):
+    with pytest.raises(nt.NibbletuneError, match=rf"not for {named}\. llama.cpp's convert_hf"):
         merge_to_gguf(str(tmp_path / "run"), tmp_path / "out", "none", dtype="auto", **OPTIONS)
     assert not (tmp_path / "out").exists()
 
@@ -165,7 +167,7 @@ def test_a_mix_has_the_types_of_llama_cpp_and_rounds_as_well(tmp_path, name, mix
 
 
 def test_the_check_passes_for_both_files_and_fails_for_a_changed_one(
-    run, data, tmp_path, result, monkeypatch
+    run, data, tmp_path, result, call, monkeypatch
 ):
     monkeypatch.setenv("PATH", str(llama_cpp.program("llama-server").parent), prepend=":")
     check = result("merge", run, "--format", "gguf", "--out", tmp_path / "out", "--check")["check"]
@@ -177,5 +179,11 @@ def test_the_check_passes_for_both_files_and_fails_for_a_changed_one(
 
     add = gguf.GGUFWriter.add_float32  # for the adapter's alpha
     monkeypatch.setattr(gguf.GGUFWriter, "add_float32", lambda self, key, v: add(self, key, -v))
-    check = result(*merge, "--out", tmp_path / "a, b")["check"]
-    assert check["same_tokens"] and not check["passed"] and check["kl_divergence"] > 0.02
+    status, printed, _ = call(*merge, "--out", tmp_path / "a, b", "--json")
+    check = json.loads(printed)["check"]
+    assert (
+        status == 1
+        and check["same_tokens"]
+        and not check["passed"]
+        and check["kl_divergence"] > 0.02
+    )

@@ -99,6 +99,13 @@ def test_any_method_and_base_learns(job, name, variant, tmp_path):
         assert losses[2] < losses[0]
 
 
+@in_turn([{"quant": "nf4"}, {"quant": "q4_0", "format": "gguf"}])
+def test_a_quantized_merge_calibrates_on_the_rows_of_the_run(job, name, variant, tmp_path):
+    cases.train(tmp_path / "run", **job(name, max_steps=3))
+    merged = nt.merge(tmp_path / "run", tmp_path / "merged", **variant)
+    assert 0 < merged.kl_divergence < 1
+
+
 @every_objective
 def test_small_passes_and_recomputing_change_only_rounding(job, name, tmp_path, monkeypatch):
     cases.train(tmp_path / "whole", **job(name, max_steps=2))

@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from nibbletune.cli import shared
 from nibbletune.formats.file_names import GGUF_ADAPTER, GGUF_MODEL
@@ -72,6 +72,8 @@ def command(
     if result.kl_divergence is not None:
         summary += f" Its KL divergence from the adapted model is {result.kl_divergence:.3g}."
     shared.report(result, "\n".join([summary, *_findings(result.check)]), as_json=as_json)
+    if result.check and not result.check.passed:
+        raise Exit(1)
 
 
 def _findings(check: Any) -> list[str]:

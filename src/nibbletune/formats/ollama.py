@@ -37,7 +37,7 @@ class _Pieces(NamedTuple):
 def modelfile(
     tokenizer: Any, stops: list[int], taught: Prompting, prompt_for: PromptFor, base: str = ""
 ) -> str:
-    """With a `base`, which is a path or one of Ollama's names, it is for an adapter."""
+    """With the path of a `base`, it is for an adapter."""
     if '"' in base or not base.isprintable():
         raise NibbletuneError(f"A Modelfile cannot name {base!r}. Give that file a plainer name.")
     base = f'"{base}"' if " " in base else base

@@ -73,9 +73,11 @@ def _in_ollama(name: str) -> Path:
         raise NibbletuneError(f"{manifests[0]} is damaged. Run `ollama pull` again.") from None
     if _ADAPTER_LAYER in layers:
         raise NibbletuneError(f"Ollama's {name} has an adapter. Name its base, or the run itself.")
-    if not digest:
-        raise NibbletuneError(f"Ollama's {name} has no GGUF file on this machine.")
-    return manifests[0].parents[4] / "blobs" / f"sha256-{digest[1]}"
+    if not (digest and (blob := manifests[0].parents[4] / f"blobs/sha256-{digest[1]}").is_file()):
+        raise NibbletuneError(
+            f"Ollama's {name} has no GGUF file on this machine. Run `ollama pull` for it."
+        )
+    return blob
 
 
 def _on_the_hub(repository: str, tag: str, revision: str | None) -> Path:

@@ -6,6 +6,7 @@ from typing import Any
 from nibbletune import devices
 from nibbletune.adapters.config import LoraConfig
 from nibbletune.adapters.layer import adapted_layers, unwrapped
+from nibbletune.hf.stored_blocks import foreign_settings, name_of
 from nibbletune.models.loading import load_source, parse_quant
 from nibbletune.models.provenance import quantization_of
 from nibbletune.models.sources import StrPath, resolve
@@ -34,6 +35,8 @@ def inspect(name: StrPath, *, quant: Any = None) -> Inspection:
         if record := quantization_of(model):
             quantization = record.model_dump(exclude={"skip_modules"})
             quantization["float_layers"] = list(float_layers(model))
+            if stored := foreign_settings(source.config()):
+                quantization["type"] = name_of(stored)
     if source.adapter:
         model.set_adapter(model.active_adapter)
         (config,) = model.peft_config.values()

@@ -17,6 +17,7 @@ from nibbletune.adapters import whole
 from nibbletune.adapters.adapter import Adapter
 from nibbletune.errors import NibbletuneError, log, some_of
 from nibbletune.formats.run import BaseRecord, QuantRecord, RunRecord
+from nibbletune.kernels.operands import BITS
 from nibbletune.models import provenance
 from nibbletune.quant import storage
 
@@ -43,7 +44,9 @@ def check_base(
     source, trained = provenance.base_of(model).source, record.quantization
     here = provenance.quantization_of(model, adapter.kept_whole)
     packed_alike = bool(trained and here and trained.packed_hash == here.packed_hash)
-    if not packed_alike and _is_another_model(model, adapter, record.base):
+    # The float original of another tool's blocks has other files, and can only be alike.
+    by_files = not _is_in_blocks(trained) or _is_in_blocks(here)
+    if not packed_alike and _is_another_model(model, adapter, record.base, by_files):
         raise NibbletuneError(
             f"{source or 'This model'} does not hold the weights that {folder} was trained "
             f"on. Use the original, or {_ON_ANOTHER_BASE}."
@@ -51,6 +54,11 @@ def check_base(
     _check_what_is_not_packed(model, record, folder, exact=exact)
     if packed_alike or record.own_base:  # whose packed layers are about to replace these
         return
+    if exact and _is_in_blocks(trained):
+        raise NibbletuneError(
+            f"The weights of {source} have changed since {folder} was trained. Download or copy "
+            "it again."
+        )
     if trained and exact:
         raise NibbletuneError(
             f"Quantizing {source} does not give the packed weights that {folder} was trained "
@@ -103,9 +111,15 @@ def _has_other_files(now: BaseRecord, then: BaseRecord, folder: Path) -> bool:
     return bool(known and now.fingerprint != then.fingerprint)
 
 
-def _is_another_model(model: nn.Module, adapter: Adapter, stored: BaseRecord) -> bool:
+def _is_in_blocks(record: QuantRecord | None) -> bool:
+    return bool(record and record.type not in BITS)
+
+
+def _is_another_model(
+    model: nn.Module, adapter: Adapter, stored: BaseRecord, by_files: bool
+) -> bool:
     fingerprint = provenance.base_of(model).fingerprint
-    if fingerprint and stored.fingerprint:
+    if by_files and fingerprint and stored.fingerprint:
         return fingerprint != stored.fingerprint
     here = provenance.sample_of(model, adapter)
     if not stored.sample or len(here) != len(stored.sample) or not any(here):

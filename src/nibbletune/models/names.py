@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from nibbletune.errors import NibbletuneError
+from nibbletune.errors import NibbletuneError, some_of
 from nibbletune.hf.gguf_names import is_gguf
 
 
@@ -14,6 +14,10 @@ def require_model_name(name: str) -> None:
             f"{name} is a file, and not a GGUF file. Any other model is a folder with config.json "
             "and safetensors weights, or a Hub name."
         )
+    if Path(name).is_dir() and not any(Path(name).glob("*config.json")):
+        files = sorted(str(file) for file in Path(name).glob("*.[gG][gG][uU][fF]"))
+        if files:
+            raise NibbletuneError(f"Name a GGUF file itself, not its folder: {some_of(files, 3)}.")
     if name.lower().endswith(".gguf") and not Path(name).exists():
         raise NibbletuneError(
             f"There is no file {name}. On the Hub, one is named owner/repo:Q4_K_M."

@@ -149,7 +149,8 @@ class PeftModel(nn.Module):
     def merge_and_unload(self, progressbar: bool = False, safe_merge: bool = True) -> Any:
         """Turns this into a plain float model, in place. Every layer is always checked."""
         layer = next(iter(adapted_layers(self).values()))
-        merge_and_restore(self, dtype_of(layer.base_layer), progressbar=progressbar)
+        merged = merge_and_restore(self, dtype_of(layer.base_layer), progressbar=progressbar)
+        merging.warn_if_rounded_away(merged)
         return self
 
     def unload(self) -> Any:
@@ -260,7 +261,6 @@ def merge_and_restore(
         for layer in merging.merge_layers(model, dtype):
             merged.append(layer)
             bar.advance()
-    merging.warn_if_rounded_away(merged)
     _restore_class(model)
     dequantize_model(model, dtype)
     for tensor in whole.own_tensors(model).values():

@@ -17,7 +17,7 @@ import gguf
 
 from nibbletune.errors import NibbletuneError
 
-_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.IGNORECASE)
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _MOST_ITEMS, _MOST_ENTRIES, _LONGEST_TEXT = 1 << 21, 1 << 16, 1 << 26
@@ -68,7 +68,9 @@ def parts_of(path: Path) -> list[Path]:
     if not (match := _PART.fullmatch(path.name)):
         return [path]
     count = int(match[2])
-    return [path.with_name(f"{match[1]}-{n + 1:05}-of-{count:05}.gguf") for n in range(count or 1)]
+    return [
+        path.with_name(f"{match[1]}-{n + 1:05}-of-{count:05}{match[3]}") for n in range(count or 1)
+    ]
 
 
 def read_header(path: Path) -> Header:

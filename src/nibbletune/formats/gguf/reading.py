@@ -97,6 +97,10 @@ def weights_of(header: Header) -> dict[str, torch.Tensor | PackedTensor]:
     _split_joined(tensors, expected)
     _require_fit(header, config, tensors, expected, unknown)
     with _Files() as files:
+        # Some downloaders make the whole file first, and fill it in later.
+        for name in expected:
+            if name.endswith("attn_norm.weight") and not files.bytes(tensors[name]).any():
+                raise damaged(header.path, f"{name} is all zeros")
         return {
             place.key: _weight(header, place, [tensors[name] for name in place.names], files)
             for place in places

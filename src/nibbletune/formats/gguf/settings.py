@@ -118,8 +118,8 @@ def lost_settings(config: Any, shapes: Shapes, family: Family) -> Iterator[str]:
 
 def not_for(what: str) -> NibbletuneError:
     return NibbletuneError(
-        f"GGUF is written for the usual {KNOWN}, and not for {what}. Merge without --format gguf, "
-        "and run llama.cpp's convert_hf_to_gguf.py on that."
+        f"GGUF is written for the usual {KNOWN}, and not for {what}. llama.cpp's "
+        "convert_hf_to_gguf.py may take the float model, which `merge` writes without --format."
     )
 
 

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from nibbletune import devices
-from nibbletune.adapters import whole
+from nibbletune.adapters import merging, whole
 from nibbletune.adapters.layer import unwrapped
 from nibbletune.errors import NibbletuneError, log
 from nibbletune.formats import bitsandbytes, peft
 from nibbletune.formats.output import new_result
 from nibbletune.hf.quant_config import QuantConfig
 from nibbletune.hf.saving import save_in_shards
+from nibbletune.kernels.operands import BITS
 from nibbletune.models.loading import load_source, parse_quant
 from nibbletune.models.peft_model import merge_and_restore
 from nibbletune.models.sources import Source, resolve
@@ -97,8 +98,10 @@ def merge_to_floats(
             quant.layer_types = bitsandbytes.PACKS
         place: dict[str, Any] = {"device": devices.CPU, "dtype": None, "uncast": bool(wanted_dtype)}
         load = partial(load_source, source, **place)
-        # A run on a packed checkpoint knows the float original only by what it packs to.
-        packs_alike = bool(onto_original and base and source.record and load(quant=None))
+        # A run on one of our packed checkpoints knows the float original only by what it packs to.
+        trained = source.record and source.record.quantization
+        can_pack = source.record and (not trained or trained.type in BITS)
+        packs_alike = bool(onto_original and base and can_pack and load(quant=None))
         model = load(quant=quant, check_base=not packs_alike)
         if not (source.record or quant or packed_layers(model)):
             log.warning(
@@ -111,6 +114,8 @@ def merge_to_floats(
         with unwrapped(model):
             trained_on = {name: layer.packed for name, layer in packed_layers(model).items()}
         merged = merge_and_restore(model, out_dtype, progressbar=True)
+        if not pack:  # whose own rounding is far coarser
+            merging.warn_if_rounded_away(merged)
         if wanted_dtype:
             for tensor in whole.own_tensors(model).values():
                 if tensor.is_floating_point():

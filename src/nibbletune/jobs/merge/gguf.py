@@ -47,7 +47,8 @@ def merge_to_gguf(
     def save(model: Any, _: Source, stage: Path) -> None:
         export(model, source, rounding, stage, out)
 
-    result = merge_to_floats(adapter, out, dtype=dtype, pack=note, save=save, **options)
+    pack = None if quant == "none" else note
+    result = merge_to_floats(adapter, out, dtype=dtype, pack=pack, save=save, **options)
     result = result if quant == "none" else replace(result, dtype=quant)
     if not held_out:
         return result

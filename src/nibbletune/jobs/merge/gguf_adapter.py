@@ -13,15 +13,15 @@ from nibbletune.adapters.expert_lora import ExpertLora
 from nibbletune.adapters.layer import unwrapped
 from nibbletune.adapters.lora import Lora
 from nibbletune.adapters.tokens import TokenRows
+from nibbletune.data.chat import stop_token_ids
 from nibbletune.decoding.limits import stop_tokens
 from nibbletune.errors import NibbletuneError, log, some_of
 from nibbletune.formats import file_names
-from nibbletune.formats.gguf.header import Header
+from nibbletune.formats.gguf.header import Header, parts_of
 from nibbletune.formats.gguf.layout import Place
 from nibbletune.formats.gguf.vocabulary import Words
 from nibbletune.formats.gguf.writing import Contents, write_adapter
 from nibbletune.formats.output import new_result
-from nibbletune.hf.gguf_names import OLLAMA
 from nibbletune.jobs.gguf_export import base_header, require_exportable, write_modelfile
 from nibbletune.jobs.merge.floats import MergeResult, require_adapter
 from nibbletune.models.adapter_files import stored_tensors
@@ -51,18 +51,24 @@ def merge_to_gguf_adapter(
         updates = dict(expressed(model, source))
         family = Contents.of(skeleton_of(source)).family
         write_adapter(stage / file_names.GGUF_ADAPTER, family, updates)
-        if tokenizer.chat_template != source.original_tokenizer().chat_template:
+        original = source.original_tokenizer()
+        if tokenizer.chat_template != original.chat_template:
             (stage / _TEMPLATE_FILE).write_text(tokenizer.get_chat_template(), encoding="utf-8")
             log.warning(
                 f"The run has a chat template of its own. Give llama.cpp --chat-template-file "
                 f"{out / _TEMPLATE_FILE}; the Modelfile has it already."
             )
+        if tokenizer.eos_token_id not in stop_token_ids(original):
+            log.warning(
+                "The run ends its answers with another token than its base, and llama.cpp goes by "
+                "the base. Use --format gguf, which records it."
+            )
         words = Words(tokenizer, stop_tokens(model, tokenizer))
-        write_modelfile(source, words, stage, out, _name_for_ollama(source, file))
+        write_modelfile(source, words, stage, out, _file_for_ollama(file))
         with unwrapped(model):
             is_exact = file and all(map(is_in_blocks, packed_layers(model).values()))
     if not is_exact:
-        where = "" if file else " Name that file in the Modelfile's FROM line."
+        where = " Train with --quant none." if file else " Name it in the Modelfile's FROM line."
         log.warning(
             "The run was not trained on a GGUF file's own weights, so on one it is near the "
             f"trained model, and not the same.{where}"
@@ -121,7 +127,11 @@ def _in_their_order(place: Place, method: Any) -> Iterator[tuple[str, Factors]]:
         yield name, (down.detach(), part)
 
 
-def _name_for_ollama(source: Source, file: Header | None) -> str:
-    if source.base.startswith(OLLAMA):
-        return source.base.removeprefix(OLLAMA)
+def _file_for_ollama(file: Header | None) -> str:
+    """Never one of Ollama's names, which would bring that model's system prompt and settings."""
+    if file and len(parts_of(file.path)) > 1:
+        log.warning(
+            "Ollama cannot run a split file. Join the parts with `llama-gguf-split --merge` and "
+            "name the result in the Modelfile's FROM line, or use --format gguf."
+        )
     return str(file.path.absolute()) if file else "./base.gguf"

@@ -35,7 +35,8 @@ def merge(
         if value not in _CHOICES[name]:
             raise NibbletuneError(f"{name} is {' or '.join(_CHOICES[name])}, not '{value}'.")
     if calibration and quant == "none" and not check:
-        raise NibbletuneError("--calibration is for a packed result. Add --quant nf4.")
+        usual = "nf4" if format == "safetensors" else GGUF_TYPES[0]
+        raise NibbletuneError(f"--calibration is for a packed result. Add --quant {usual}.")
     if format == "safetensors" and (check or quant in GGUF_TYPES):
         what = "--check is for GGUF files" if check else f"{quant} is one of GGUF's types"
         raise NibbletuneError(f"{what}. Add --format gguf.")

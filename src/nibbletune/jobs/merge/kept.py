@@ -8,10 +8,9 @@ from typing import Any
 import torch
 
 from nibbletune import devices
-from nibbletune.data.columns import Columns
 from nibbletune.data.examples import Examples
 from nibbletune.errors import NibbletuneError, log
-from nibbletune.jobs.calibrate import read_calibration
+from nibbletune.jobs.calibrate import read_as_taught, read_calibration
 from nibbletune.jobs.divergence import divergence
 from nibbletune.jobs.load import load_model
 from nibbletune.jobs.merge.floats import MergeResult
@@ -19,7 +18,6 @@ from nibbletune.models.loading import load_source, parse_quant
 from nibbletune.models.sources import Source
 from nibbletune.settings import data_sets
 from nibbletune.tasks.causal_lm import CausalLM
-from nibbletune.tasks.reader import Reader
 from nibbletune.tasks.task import Task
 
 _MOST_HELD_OUT_TOKENS = 6000
@@ -72,6 +70,4 @@ def _examples(
             "be found from here. Give that data as --calibration."
         )
     encoding = encoding or (None if calibration else settings.get("encoding"))
-    length = settings.get("max_length")
-    reader = Reader.of(source, Columns(), length, task, None, encoding=encoding, as_taught=True)
-    return reader.read(data).examples
+    return read_as_taught(source, task, data, settings.get("max_length"), encoding)
