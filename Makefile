@@ -4,6 +4,9 @@ BIN := .venv/bin
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*.* csrc/simd/*)
 
+# The tests use a small part of what is installed, and Python compiles that part once, as it is used.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test test-all lint benchmark
 
 install: .venv/installed
@@ -36,5 +39,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/dev-installed: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@ .venv/installed
