@@ -72,26 +72,26 @@ NT_INLINE Vec add_part(Vec sum, Vec scale, Vec offset, const float* input, Index
   return fma(fma(words_to_floats(sum), scale, offset * splat(input[kSums + sum_line * kLanes])), splat(input[kScales]), total);
 }
 
-// `out` is a chunk that keeps the group, or the total of the one row of input.
-template <class Type, unsigned Place, class Out>
-NT_INLINE void take_group(const Vec* stored, const uint8_t* later, const float* input, Out& out) {
+// For several rows of input, a chunk keeps the group.
+template <class Type, unsigned Place>
+NT_INLINE void take_group(const Group& group, const float*, Chunk& chunk) {
+  NT_UNROLL for (int word = 0; word < kGroupWords; ++word) chunk[Place].words[word] = group.words[word];
+  NT_UNROLL for (unsigned part = 0; part < kGroup / Type::kGroup; ++part) {
+    chunk[Place].scales[part] = group.scales[part];
+    chunk[Place].offsets[part] = group.offsets[part];
+  }
+}
+
+// For one row, it goes straight into the total.
+template <class Type, unsigned Place>
+NT_INLINE void take_group(const Group& group, const float* input, Vec& total) {
   constexpr int parts = kGroup / Type::kGroup;
-  const Group group = unpack_group<Type, Place>(stored, later);
   NT_UNROLL for (int part = 0; part < parts; ++part) {
     Vec sum = splat(0);
     NT_UNROLL for (int word = part * kGroupWords / parts; word < (part + 1) * kGroupWords / parts; ++word) {
-      if constexpr (std::is_same_v<Out, Vec>) {
-        sum = dot_word(group.words[word], splat(input[word * kLanes + Place]), sum);
-      } else {
-        out[Place].words[word] = group.words[word];
-      }
+      sum = dot_word(group.words[word], splat(input[word * kLanes + Place]), sum);
     }
-    if constexpr (std::is_same_v<Out, Vec>) {
-      out = add_part(sum, group.scales[part], group.offsets[part], input + Place, parts - 1 + part, out);
-    } else {
-      out[Place].scales[part] = group.scales[part];
-      out[Place].offsets[part] = group.offsets[part];
-    }
+    total = add_part(sum, group.scales[part], group.offsets[part], input + Place, parts - 1 + part, total);
   }
 }
 
@@ -118,7 +118,7 @@ NT_INLINE void take_chunk(const Stored& from, Index chunk, const float* input, O
   }
   // Types with whole chunks test this too. With no branch, GCC issues all the prefetches at once, and they stall.
   const Index groups = from.groups - chunk * kChunkGroups;
-  (void)((Places < groups && (take_group<Type, Places>(stored, later, input, out), true)) && ...);
+  (void)((Places < groups && (take_group<Type, Places>(unpack_group<Type, Places>(stored, later), input, out), true)) && ...);
 }
 
 template <class Type>

@@ -98,7 +98,6 @@ struct Codebook {
   }
 };
 
-// Four rounds of interleaving row i with row i + 8.
 // With shuffles that keep their operands: the general one costs a copy each time.
 NT_INLINE void transpose(Vec (&v)[kLanes]) {
   __m512 a[kLanes], b[kLanes];

@@ -170,7 +170,8 @@ def test_a_float_file_is_quantized_as_its_original_is(original, data, tmp_path, 
     nt.merge(tmp_path / "identity", tmp_path / "f32", format="gguf", dtype="float32")
     for name, base in (("a", original), ("b", tmp_path / "f32/model.gguf")):
         train = ["train", "--model", base, "--data", data, "--out", tmp_path / name]
-        assert ("add --quant none" in call(*train, *QUICK, *flags)[2]) == (name == "b")
+        status, _, said = call(*train, *QUICK, *flags)
+        assert status == 0 and said.count("add --quant none") == (name == "b"), said
     assert tiny.error(*(tiny.logits(tiny.load(tmp_path / name)) for name in "ab")) < 1e-4
 
 

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 from nibbletune.adapters.config import TaskType
 from nibbletune.errors import NibbletuneError
 from nibbletune.formats.prompting import Prompting
+from nibbletune.settings import QUANT_TYPES
 
 RECORD_FILE = "nibbletune.json"
 METRICS_FILE = "metrics.jsonl"
@@ -66,6 +67,11 @@ class QuantRecord(BaseModel):
     skip_modules: list[str]
     layer_types: list[str] = ["linear"]
     packed_hash: str
+
+    @property
+    def is_in_blocks(self) -> bool:
+        """Another tool's, which we cannot make again from floats."""
+        return self.type not in QUANT_TYPES
 
 
 class DataRecord(BaseModel):

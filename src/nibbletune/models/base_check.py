@@ -17,7 +17,6 @@ from nibbletune.adapters import whole
 from nibbletune.adapters.adapter import Adapter
 from nibbletune.errors import NibbletuneError, log, some_of
 from nibbletune.formats.run import BaseRecord, QuantRecord, RunRecord
-from nibbletune.kernels.operands import BITS
 from nibbletune.models import provenance
 from nibbletune.quant import storage
 
@@ -45,7 +44,7 @@ def check_base(
     here = provenance.quantization_of(model, adapter.kept_whole)
     packed_alike = bool(trained and here and trained.packed_hash == here.packed_hash)
     # The float original of another tool's blocks has other files, and can only be alike.
-    by_files = not _is_in_blocks(trained) or _is_in_blocks(here)
+    by_files = not (trained and trained.is_in_blocks) or bool(here and here.is_in_blocks)
     if not packed_alike and _is_another_model(model, adapter, record.base, by_files):
         raise NibbletuneError(
             f"{source or 'This model'} does not hold the weights that {folder} was trained "
@@ -54,7 +53,7 @@ def check_base(
     _check_what_is_not_packed(model, record, folder, exact=exact)
     if packed_alike or record.own_base:  # whose packed layers are about to replace these
         return
-    if exact and _is_in_blocks(trained):
+    if trained and exact and trained.is_in_blocks:
         raise NibbletuneError(
             f"The weights of {source} have changed since {folder} was trained. Download or copy "
             "it again."
@@ -109,10 +108,6 @@ def _has_other_files(now: BaseRecord, then: BaseRecord, folder: Path) -> bool:
     """In the same place. Elsewhere, a packed copy of the same model has other files too."""
     known = now.fingerprint and then.fingerprint and now.source == then.locate(folder)
     return bool(known and now.fingerprint != then.fingerprint)
-
-
-def _is_in_blocks(record: QuantRecord | None) -> bool:
-    return bool(record and record.type not in BITS)
 
 
 def _is_another_model(

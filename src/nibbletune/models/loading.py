@@ -8,7 +8,6 @@ from nibbletune.errors import NibbletuneError
 from nibbletune.hf.loading import Quant, load_base
 from nibbletune.hf.quant_config import QuantConfig, as_quant_config
 from nibbletune.hf.saving import make_saving_atomic
-from nibbletune.kernels.operands import BITS
 from nibbletune.models.adapter_files import BaseCheck
 from nibbletune.models.peft_model import DEFAULT, attach_stored_adapter
 from nibbletune.models.provenance import remember_base
@@ -37,7 +36,7 @@ def load_source(
             raise NibbletuneError(
                 f"{source.adapter} corrects its own packed base, and is right on no other."
             )
-    elif record and as_trained and (trained := record.quantization) and trained.type in BITS:
+    elif record and as_trained and (trained := record.quantization) and not trained.is_in_blocks:
         quant = QuantConfig(
             trained.type,
             trained.block_size,

@@ -14,7 +14,6 @@ from nibbletune.formats import bitsandbytes, peft
 from nibbletune.formats.output import new_result
 from nibbletune.hf.quant_config import QuantConfig
 from nibbletune.hf.saving import save_in_shards
-from nibbletune.kernels.operands import BITS
 from nibbletune.models.loading import load_source, parse_quant
 from nibbletune.models.peft_model import merge_and_restore
 from nibbletune.models.sources import Source, resolve
@@ -100,7 +99,7 @@ def merge_to_floats(
         load = partial(load_source, source, **place)
         # A run on one of our packed checkpoints knows the float original only by what it packs to.
         trained = source.record and source.record.quantization
-        can_pack = source.record and (not trained or trained.type in BITS)
+        can_pack = source.record and not (trained and trained.is_in_blocks)
         packs_alike = bool(onto_original and base and can_pack and load(quant=None))
         model = load(quant=quant, check_base=not packs_alike)
         if not (source.record or quant or packed_layers(model)):

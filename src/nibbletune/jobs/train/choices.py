@@ -12,7 +12,7 @@ from nibbletune.adapters.config import (
     OFTConfig,
 )
 from nibbletune.adapters.targeting import is_all_linear
-from nibbletune.errors import NibbletuneError
+from nibbletune.errors import NibbletuneError, log
 from nibbletune.hf.gguf_names import is_gguf
 from nibbletune.hf.loading import Quant
 from nibbletune.hf.quant_config import QuantConfig, stored_settings
@@ -36,6 +36,11 @@ def choose_quant(config: TrainConfig, source: Source) -> Quant:
         return None
     if config.quant == "none":
         return "none"
+    if config.quant is None and is_gguf(source.base):
+        log.warning(
+            f"{source.base} is in float, and is quantized to nf4 for training. For a GGUF adapter "
+            "that is exactly the trained model, add --quant none."
+        )
     return QuantConfig(config.quant or "nf4", config.quant_block_size, config.double_quant)
 
 

@@ -2,22 +2,12 @@
 
 from typing import Any
 
-from nibbletune.errors import log
-from nibbletune.hf.gguf_names import is_gguf
-from nibbletune.hf.quant_config import stored_settings
 from nibbletune.models.sources import Source
 from nibbletune.settings import TrainConfig
 from nibbletune.tasks.reader import Reader
 
 
 def require_exportable_plan(config: TrainConfig, source: Source, reader: Reader) -> None:
-    if is_gguf(source.base) and not (
-        config.quant or source.record or stored_settings(source.config())
-    ):
-        log.warning(
-            f"{source.base} is in float, and is quantized to nf4 for training. For a GGUF adapter "
-            "that is exactly the trained model, add --quant none."
-        )
     if config.export_format:
         from nibbletune.jobs.gguf_export import require_exportable  # slow to import
 
