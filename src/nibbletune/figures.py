@@ -9,11 +9,14 @@ _SHARES: tuple[str, ...] = (
     "valid_json",
     "recall_at_1",
     "cut_off",
+    "wer",
+    "cer",
     "top1_agreement",
 )
 _SHARES += ("reward_accuracy", "likelihood_accuracy")
 _NAMES = {"macro_f1": "macro-F1", "micro_f1": "micro-F1", "entity_f1": "entity F1", "rmse": "RMSE"}
 _NAMES |= {"spearman": "Spearman", "valid_json": "valid JSON", "top1_agreement": "top-1 agreement"}
+_NAMES |= {"wer": "word error rate", "cer": "character error rate"}
 
 
 def named_figures(metrics: Mapping[str, Any]) -> dict[str, str]:

@@ -21,7 +21,8 @@ from pydantic import (
 from nibbletune.errors import NibbletuneError
 
 # Each is a module of tasks/. The first is that of any decoder, and the second that of any encoder.
-TASKS = ("causal-lm", "classify", "regress", "tag", "embed", "seq2seq")
+TASKS: tuple[str, ...] = ("causal-lm", "classify", "regress", "tag", "embed", "seq2seq")
+TASKS += ("transcribe", "text-to-image")
 # Each is a module of objectives/.
 OBJECTIVES = ("supervised", "dpo", "kto", "grpo", "distill")
 QUANT_TYPES = ("nf4", "fp4", "int8", "nf3", "nf2")
@@ -47,6 +48,11 @@ REWARD_HELP = "For grpo: exact, contains, number, json, regex or FILE.py:FUNCTIO
 TEMPLATE_HELP = "alpaca, chatml, plain, thinking or a Jinja file."
 COLUMN_HELP = "The column's name, if it is another."
 PAIR_HELP = "The column of the second text, for pairs."
+MEDIA_HELP = "The column of images or sounds, if it is another; none to read no images."
+IMAGE_SIZE_HELP = "The most pixels on an image's longer side."
+LANGUAGE_HELP = "For transcribe: the one that is spoken, as en or French."
+PROMPT_HELP = "For images that come with no question or caption."
+IMAGE_SIZES = range(16, 4097)
 DEVICE_HELP = "auto, or a torch device."
 DTYPE_HELP = "To compute in: auto, float32, bfloat16 or float16."
 
@@ -265,6 +271,15 @@ class _Rows(BaseModel):
     train_on_inputs: bool = _flag(False, "Learn the prompts too.")
 
 
+class _Media(BaseModel):
+    image_size: int | None = _flag(
+        None, IMAGE_SIZE_HELP, "the model's own", ge=IMAGE_SIZES[0], le=IMAGE_SIZES[-1]
+    )
+    language: str | None = _flag(None, LANGUAGE_HELP, "the model's guess")
+    prompt: str | None = _flag(None, PROMPT_HELP)
+    media_column: str | None = _flag(None, MEDIA_HELP)
+
+
 class _Optimizer(BaseModel):
     shuffle: bool = _flag(True, "A new order each epoch.")
     batch_size: int | None = _flag(None, "Examples per step.", str(DEFAULT_BATCH_SIZE), ge=1)
@@ -328,6 +343,7 @@ class TrainConfig(
     _Checkpoints,
     _Evaluation,
     _Optimizer,
+    _Media,
     _Rows,
     _Adapter,
     _Objective,

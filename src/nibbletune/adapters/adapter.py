@@ -34,6 +34,8 @@ class Adapter:
     set_aside: dict[str, torch.Tensor] = field(default_factory=dict)
     own_base: bool = False  # it is right only on packed weights that were made for it
     end_tokens: list[int] = field(default_factory=list)  # that it was taught to stop at
+    # Its first values, if LoftQ chose them and it is to be exported for the float base too.
+    start: dict[str, torch.Tensor] = field(default_factory=dict)
 
     @classmethod
     def new(

@@ -3,6 +3,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -15,6 +16,8 @@ from nibbletune.progress import say
 def command(
     model: shared.Model,
     prompt: Annotated[str | None, Option(help="The first turn; with --json, the only one.")] = None,
+    image: shared.Images = None,
+    image_size: shared.ImageSize = None,
     system: shared.System = None,
     tools: shared.Tools = None,
     max_new_tokens: shared.MaxNewTokens = 256,
@@ -48,13 +51,16 @@ def command(
         json_schema=json_schema,
         matmul=matmul,
     )
-    dialogue = Dialogue(model, system, tools, style, quant, device, dtype)
+    dialogue = Dialogue(model, system, tools, style, quant, device, dtype, image_size)
+    dialogue.show(image or ())
     if not dialogue.remembers:
         log.warning("The model has no chat template, so it continues each line by itself.")
     at_keyboard = not as_json and sys.stdin.isatty() and sys.stdout.isatty()
     if at_keyboard:
         _ = dialogue.engine  # wait now, not after the first line
         say("/clear forgets the conversation, Ctrl-C stops an answer, and /exit or Ctrl-D ends.")
+        if dialogue.sees:
+            say("/image FILE shows the model a picture with your next line.")
 
     last = Generation("", 0, 0.0)
     for line in [prompt] if prompt and as_json else _lines(prompt, at_keyboard=at_keyboard):
@@ -62,13 +68,16 @@ def command(
             dialogue.turns.clear()
             continue
         try:
-            last = dialogue.answer(line, None if as_json else shared.show)
+            if dialogue.sees and line.startswith("/image "):  # a terminal quotes a dropped file
+                dialogue.show([Path(line.removeprefix("/image").strip().strip("'\"")).expanduser()])
+            else:
+                last = dialogue.answer(line, None if as_json else shared.show)
         except (KeyboardInterrupt, NibbletuneError) as error:
             if not at_keyboard:
                 raise
             say(f"\n{error}".rstrip(" "))
     if as_json:
-        print(json.dumps(asdict(last) | {"messages": dialogue.turns}))
+        print(json.dumps(asdict(last) | {"messages": dialogue.turns_as_json()}))
 
 
 def _lines(first: str | None, *, at_keyboard: bool) -> Iterator[str]:

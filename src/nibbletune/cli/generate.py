@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -7,7 +8,13 @@ from nibbletune.cli import shared
 
 def command(
     model: shared.Model,
-    prompt: Annotated[str, Option(help="A user's turn, or the text to continue.")],
+    prompt: Annotated[str, Option(help="A user's turn, the text to continue, or what to draw.")],
+    image: shared.Images = None,
+    image_size: shared.ImageSize = None,
+    out: Annotated[Path | None, Option(help="For text-to-image: the picture to write.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace --out if it exists.")] = False,
+    steps: shared.Steps = None,
+    guidance: shared.Guidance = None,
     system: shared.System = None,
     tools: shared.Tools = None,
     max_new_tokens: shared.MaxNewTokens = 256,
@@ -25,12 +32,18 @@ def command(
     dtype: shared.Dtype = "auto",
     as_json: shared.Json = False,
 ) -> None:
-    """Answer a prompt."""
+    """Answer a prompt, or draw it."""
     from nibbletune.jobs.generate import generate
 
     result = generate(
         model,
         prompt,
+        images=image or (),
+        image_size=image_size,
+        out=out,
+        overwrite=overwrite,
+        steps=steps,
+        guidance=guidance,
         system=system,
         tools=tools,
         max_new_tokens=max_new_tokens,
@@ -48,5 +61,5 @@ def command(
         dtype=dtype,
         on_text=None if as_json else shared.show,
     )
-    if as_json:
-        shared.report(result, result.text, as_json=True)
+    if as_json or out:
+        shared.report(result, f"Wrote {result.text}", as_json=as_json)

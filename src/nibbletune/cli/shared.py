@@ -42,6 +42,26 @@ MaxLength = Annotated[
 ]
 Column = Annotated[str | None, Option(help=settings.COLUMN_HELP)]
 PairColumn = Annotated[str | None, Option(help=settings.PAIR_HELP)]
+MediaColumn = Annotated[str | None, Option(help=settings.MEDIA_HELP)]
+ImageSize = Annotated[
+    int | None, Option(help=settings.IMAGE_SIZE_HELP, show_default="as in training, or the model's")
+]
+Language = Annotated[
+    str | None, Option(help=settings.LANGUAGE_HELP, show_default="as in training, or a guess")
+]
+MediaPrompt = Annotated[
+    str | None, Option(help=settings.PROMPT_HELP, show_default="as in training")
+]
+Images = Annotated[list[Path] | None, Option(help="A picture to ask about. Repeatable.")]
+Steps = Annotated[
+    int | None, Option(help="For text-to-image: more take longer.", show_default="the model's own")
+]
+Guidance = Annotated[
+    float | None,
+    Option(
+        help="For text-to-image: how hard to follow the prompt.", show_default="the model's own"
+    ),
+]
 Task = Annotated[str | None, Option(help=settings.TASK_HELP, show_default="as for train")]
 Objective = Annotated[str | None, Option(help=settings.OBJECTIVE_HELP, show_default="as for train")]
 Encoding = Annotated[

@@ -8,6 +8,7 @@ from datetime import date
 from functools import cached_property, lru_cache
 from typing import Any
 
+from nibbletune.data.image_turns import as_parts
 from nibbletune.data.messages import Message, Tool
 from nibbletune.data.templates import best_built_in
 from nibbletune.errors import NibbletuneError
@@ -126,7 +127,7 @@ class ChatFormat:
     def _render(
         self, messages: list[Message], forms: list[_Form], tools: Sequence[Tool], asked: bool
     ) -> str:
-        for form in forms:
+        for form in (as_parts, *forms):
             messages = list(map(form, messages))
         given = list(tools) or None
         template = self._dated(self.tokenizer.get_chat_template(tools=given))
@@ -154,6 +155,8 @@ def stop_token_ids(tokenizer: Any) -> list[int]:
 
 
 def _text_as_parts(message: Message) -> Message:
+    if isinstance(message["content"], list):
+        return message
     return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
+from nibbletune.data import media as media_files
 from nibbletune.errors import NibbletuneError, some_of
 
 Shape = tuple[str, ...]
@@ -28,7 +29,8 @@ _SHAPES: tuple[Shape, ...] = (
 SYSTEM, CONTEXT, TOOLS = ("system", "system_prompt"), ("input", "context"), ("tools", "functions")
 HISTORY = "history"
 RATINGS = ("label", "labels", "kto_tag", "desirable", "is_desirable", "is_good", "thumbs_up")
-_KINDS = ("prompt", "completion", "text", "label", "messages", "pair")
+CAPTIONS = ("text", "caption", "captions", "description")
+_KINDS = ("prompt", "completion", "text", "label", "messages", "pair", "media")
 
 
 def key_of(name: object) -> str:
@@ -61,6 +63,8 @@ class Columns:
     label: str | None = None
     messages: str | None = None
     pair: str | None = None
+    media: str | None = None
+    media_kind: media_files.Kind | None = None  # what the task reads beside text
     context_heading: str = ""  # between an instruction and its input
     # A task that sets these gets each row's cells as they are. The first shape that fits is taken.
     fields: tuple[Shape, ...] = ()
@@ -114,7 +118,16 @@ class Columns:
 
     @property
     def named(self) -> bool:
-        return bool(self.names())
+        """Whether any column of text is."""
+        return bool(self.names().keys() - {"media"})
+
+    @cached_property
+    def media_names(self) -> tuple[str, ...]:
+        """Of the columns that may hold an image or a sound."""
+        if not self.media_kind or (key_of(self.media) == media_files.NO_COLUMN and self.media):
+            return ()
+        usual = media_files.COLUMNS[self.media_kind]
+        return (key_of(self.media),) if self.media else usual
 
     def names(self) -> dict[str, str]:
         """Those that are given, by kind."""
@@ -131,7 +144,7 @@ class Columns:
     def known(self, keys: Collection[str]) -> list[str]:
         """The keys that could be read, or none if they make no record."""
         shapes = self.shapes_in(keys)
-        wanted = {*SYSTEM, *CONTEXT, *TOOLS, HISTORY, *self.also}.union(*shapes)
+        wanted = {*SYSTEM, *CONTEXT, *TOOLS, HISTORY, *self.also, *self.media_names}.union(*shapes)
         if any(shape[0].endswith("s") for shape in shapes):
             wanted.update(f"{key}s" for key in CONTEXT)
         return [key for key in keys if key in wanted] if shapes else []
@@ -158,6 +171,10 @@ class Columns:
         if self.fields:
             return self.fields
         shapes = self._text_shapes()
+        if not (self.prompt or self.text or self.messages):  # an image, and what to say of it
+            answers = [self.completion] if self.completion else [*CAPTIONS, "answer", "label"]
+            pairs = product(map(key_of, answers), self.media_names)
+            shapes += tuple((name, answer) for answer, name in pairs)
         return tuple(dict.fromkeys(shape[:1] for shape in shapes)) if self.predicting else shapes
 
     def _text_shapes(self) -> tuple[Shape, ...]:

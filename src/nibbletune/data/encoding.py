@@ -1,7 +1,7 @@
 """Records as tokens, with the ranges that a language model is trained on."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -90,18 +90,20 @@ class Encoder(RowEncoder):
             examples = []
             for draft in row:
                 if draft.prompt is None:
-                    examples += self._answered(draft, next(texts))
+                    whole = self._answered(draft, next(texts))
                 else:
                     head = next(prompts).ids if draft.prompt else []
-                    examples.append(self._continuation(draft, next(texts), head))
-            yield [
-                Encoded(
-                    tokens[: self._max_length],
-                    [(0, len(tokens))] if self._on_inputs else trained,
-                    truncated=len(tokens) > self._max_length,
-                )
-                for tokens, trained, *_ in examples
-            ]
+                    whole = [self._continuation(draft, next(texts), head)]
+                examples += [self.finished(draft, each) for each in whole]
+            yield examples
+
+    def length_allowed(self, draft: Draft) -> int:
+        return self._max_length
+
+    def finished(self, draft: Draft, whole: Encoded) -> Encoded:
+        tokens, length = whole.tokens, self.length_allowed(draft)
+        trained = [(0, len(tokens))] if self._on_inputs else whole.trained
+        return Encoded(tokens[:length], trained, truncated=len(tokens) > length)
 
     def _conversation(self, messages: list[Message], tools: list[Tool]) -> list[Draft]:
         if not self._tokenizer.chat_template:
@@ -130,7 +132,7 @@ class Encoder(RowEncoder):
             is_clean = offsets[first][0] >= start and (
                 not first or self._ending(draft.text[near:start]) == [tokens[first - 1]]
             )
-            if not (is_clean or self._prompting.legacy or first >= self._max_length):
+            if not (is_clean or self._prompting.legacy or first >= self.length_allowed(draft)):
                 head = self._tokenize([draft.text[:start]])[0].ids
                 if tokens[: len(head)] == head:
                     first = len(head)
@@ -196,19 +198,20 @@ def encode_prompt(
     tools: Sequence[Tool],
     tokenizer: Any,
     prompting: Prompting | None = None,
+    expand: Callable[[str], str] = str,
 ) -> list[int]:
-    """As training lays out what comes before an answer."""
+    """As training lays out what comes before an answer. `expand` may change the text."""
     prompting = prompting or Prompting()
     messages = [turn | {"content": text_of(turn["content"], "the prompt")} for turn in messages]
     if tokenizer.chat_template:
         chat = ChatFormat(tokenizer, prompting.today, legacy=prompting.legacy)
         chat.require_nothing_dropped(messages, tools)
-        text = chat.prompt(messages, tools)
+        text = expand(chat.prompt(messages, tools))
         return list(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
     if len(messages) > 1 or tools:
         raise NibbletuneError("The model has no chat template, so it takes no --system or --tools.")
     text = messages[0]["content"] and prompting.with_separator(messages[0]["content"])
-    tokens = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+    tokens = tokenizer(expand(text), add_special_tokens=False, verbose=False).input_ids
     return _missing(_leading_tokens(tokenizer), tokens) + tokens
 
 

@@ -9,6 +9,8 @@ from decimal import Decimal
 from typing import Any
 
 from nibbletune.data.columns import key_of
+from nibbletune.data.media import INLINE
+from nibbletune.data.readers import RECORD_LIMIT, too_large
 from nibbletune.data.readers.json_values import with_real_numbers
 from nibbletune.errors import NibbletuneError, some_of
 
@@ -28,6 +30,8 @@ def fields_of(value: object, what: str) -> dict[str, Any]:
 def text_of(value: object, name: str) -> str:
     """Empty for a missing value."""
     if isinstance(value, str):
+        if len(value) > RECORD_LIMIT and INLINE.match(value):  # the row's limit has let it pass
+            raise too_large(f"'{name}'")
         try:
             value.encode()
         except UnicodeEncodeError:

@@ -8,6 +8,7 @@ from typing import Any
 
 from nibbletune.data.columns import key_of
 from nibbletune.data.fields import fields_of, list_of, structure_of, text_of
+from nibbletune.data.image_turns import IMAGE, PARTS, Opener, marked
 from nibbletune.data.readers.json_values import with_real_numbers
 from nibbletune.errors import NibbletuneError, some_of
 
@@ -37,6 +38,7 @@ class Turns:
 
     note: Callable[[str], None]
     legacy: bool = False
+    image_of: Opener | None = None  # for a model that takes images
 
     def messages(self, turns: list[Any], tools: Sequence[Tool] = ()) -> list[Message]:
         if len(turns) > MESSAGE_LIMIT:
@@ -73,7 +75,13 @@ class Turns:
         return joined
 
     def _message(self, turn: dict[str, Any], tools: Sequence[Tool]) -> Message:
+        images: list[Any] = []
+        if self.image_of and isinstance(turn.get("content"), list):
+            parts, images = marked(turn["content"], self.image_of)
+            turn = turn | {"content": parts}
         message, calls = _message(turn)
+        if images:
+            message["images"] = images
         if calls:
             message["tool_calls"] = [self._call(call, tools) for call in calls]
         for key in turn if not turn.keys() <= _READ else ():
@@ -202,7 +210,8 @@ def _message(turn: dict[str, Any]) -> tuple[Message, list[Any]]:
 
 def _content(content: object, *, is_result: bool) -> str:
     parts = isinstance(content, list) and all(
-        isinstance(part, dict) and part.get("type") in _TEXT_PARTS for part in content
+        part == IMAGE or (isinstance(part, dict) and part.get("type") in _TEXT_PARTS)
+        for part in content
     )
     if is_result and isinstance(content, dict | list) and not (parts and content):
         content = json.dumps(with_real_numbers(content), ensure_ascii=False, default=str)
@@ -216,6 +225,11 @@ def _part(value: object) -> str:
         return text_of(value, "content")
     part = fields_of(value, "each part of a content")
     kind, key = key_of(part.get("type", "text")), "refusal" if "refusal" in part else "text"
+    if kind in PARTS:
+        raise NibbletuneError(
+            f"a content part is '{kind}'. Images need a vision-language model, and the objective "
+            "'supervised'."
+        )
     if kind not in _TEXT_PARTS or key not in part:
         raise NibbletuneError(f"only text can be trained on, and a content part is '{kind[:40]}'.")
     return text_of(part[key], key)

@@ -1,11 +1,12 @@
 """Rows that await a language model's answer, laid out as in training."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nibbletune.data.answers import Answers
 from nibbletune.data.chat import ChatFormat
 from nibbletune.data.encoding import encode_prompt
+from nibbletune.data.messages import Message, Tool
 from nibbletune.data.records import Conversation, Exchange, Record
 from nibbletune.data.row_encoder import Draft, Encoded, RowEncoder, Skip
 from nibbletune.formats.prompting import Prompting
@@ -23,11 +24,14 @@ class QuestionEncoder(RowEncoder):
         turns, tools, system = record.messages, record.tools, self._prompting.system
         if system and turns[0]["role"] != "system":
             turns = [{"role": "system", "content": system}, *turns]
-        tokens = encode_prompt(turns, tools, self._tokenizer, self._prompting)
+        tokens = self.tokens_of(turns, tools)
         if len(tokens) >= self._max_length:  # a cut prompt would ask something else
             raise Skip(f"the prompt fills all {self._max_length:,} tokens")
         lead = self._answers.lead(turns, tools) if self._tokenizer.chat_template else ""
         return [Draft("", extras={"tokens": tokens, "lead": lead, "has_tools": bool(tools)})]
+
+    def tokens_of(self, turns: list[Message], tools: Sequence[Tool]) -> list[int]:
+        return encode_prompt(turns, tools, self._tokenizer, self._prompting)
 
     def encode(self, rows: list[list[Draft]]) -> Iterator[list[Encoded]]:
         for (draft,) in rows:

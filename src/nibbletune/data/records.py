@@ -2,19 +2,24 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from nibbletune.data import columns as names
 from nibbletune.data.columns import Columns, NoSuchColumns, Shape
-from nibbletune.data.fields import fields_of, list_of, text_of
+from nibbletune.data.fields import fields_of, items_of, list_of, text_of
+from nibbletune.data.image_turns import with_images
+from nibbletune.data.media import FILE_NAME, Media, is_named_as, media_of
 from nibbletune.data.messages import Message, Tool, Turns, is_answer, is_list_of_messages
 from nibbletune.data.notes import Notes
 from nibbletune.data.ratings import Ratings
 from nibbletune.data.readers import Reading
 from nibbletune.data.sources import Stream, name_of, read_rows
-from nibbletune.errors import NibbletuneError
+from nibbletune.errors import NibbletuneError, some_of
 
 _MOST_COLUMNS_NOTED = 100
+_WITHOUT_IMAGES = "To use the text alone, pass --media-column none."
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,14 @@ class Exchange:
 class Text:
     text: str
     start: int = 0  # of what is trained on
+
+
+@dataclass(frozen=True)
+class Captioned:
+    """Images with a text that answers no question in the row."""
+
+    images: list[Media]
+    text: str
 
 
 @dataclass(frozen=True)
@@ -59,7 +72,7 @@ class Bundle:
     extras: dict[str, Any] = field(default_factory=dict)
 
 
-Record = Conversation | Exchange | Text | Stream | Fields | Bundle | Skipped
+Record = Conversation | Exchange | Text | Captioned | Stream | Fields | Bundle | Skipped
 
 
 class Records:
@@ -74,14 +87,19 @@ class Records:
         encoding: str | None = None,
         legacy: bool = False,
     ) -> None:
-        self._rows = read_rows(data, Reading(columns, encoding, legacy), held_out=held_out)
+        # Where the rows' paths start. Those of a request to the server name no files.
+        self._folder: Path | None = Path() if getattr(data, "may_name_files", True) else None
+        reading = Reading(columns, encoding, legacy, partial(setattr, self, "_folder"))
+        self._rows = read_rows(data, reading, held_out=held_out)
         self.name, self._columns, self._legacy = name_of(data), columns, legacy
         self.used: dict[str, None] = {}
         self.row: Any = None  # the one that the latest record was made of
         self.notes, self.ratings = Notes(), Ratings()
         self._seen: dict[str, None] = {}
         self._row_notes: dict[str, None] = {}
-        self._turns = Turns(self._row_notes.setdefault, legacy)
+        self._turns = Turns(
+            self._row_notes.setdefault, legacy, self._media if columns.media_kind else None
+        )
 
     @property
     def unused(self) -> list[str]:
@@ -123,7 +141,56 @@ class Records:
 
     def _record(self, row: dict[str, Any], shape: Shape) -> Record:
         if self._columns.fields:
-            return Fields({key: row[key] for key in shape}, not self._columns.predicting)
+            media = self._columns.media_names
+            values = {key: self._media(row[key]) if key in media else row[key] for key in shape}
+            return Fields(values, not self._columns.predicting)
+        if not self._columns.media_kind:
+            return self._text_record(row, shape)
+        images = self._images(row)
+        if shape[0] in self._columns.media_names or (images and shape == self._plain_text):
+            return self._captioned(row, shape, images)
+        record = self._text_record(row, shape)
+        if images and isinstance(record, Exchange):
+            turns = {"user": record.prompt, "assistant": record.completion}.items()
+            record = self._conversation(row, [{"role": r, "content": text} for r, text in turns])
+        if isinstance(record, Conversation):
+            return Conversation(with_images(record.messages, images), record.tools)
+        return record
+
+    @property
+    def _plain_text(self) -> Shape:
+        return (names.key_of(self._columns.text or "text"),)
+
+    def _media(self, value: Any) -> Media | None:
+        assert self._columns.media_kind
+        return media_of(value, self._columns.media_kind, self._folder)
+
+    def _images(self, row: dict[str, Any]) -> list[Media]:
+        named = self._columns.media
+        if named and self._columns.media_names and names.key_of(named) not in row:
+            raise NoSuchColumns(f"'{named}' is missing; found: {some_of(row, 8)}.")
+        for key in filter(row.get, self._columns.media_names):
+            cell = row[key]
+            cells = cell if isinstance(cell, list) else items_of(cell, key) or [cell]
+            # A table of texts may say which file each came from.
+            if named or not key.startswith(FILE_NAME) or is_named_as(cells[0], "image"):
+                self.used[key] = None
+                try:
+                    return list(filter(None, map(self._media, cells)))
+                except NibbletuneError as error:
+                    raise NibbletuneError(f"in '{key}', {error} {_WITHOUT_IMAGES}") from None
+        return []
+
+    def _captioned(self, row: dict[str, Any], shape: Shape, images: list[Media]) -> Record:
+        key = shape[-1]
+        text = "" if key in self._columns.media_names else text_of(row[key], key).strip()
+        if not images:
+            return Skipped("no image")
+        if not (text or self._columns.predicting):
+            return Skipped(f"empty {key}")
+        return Captioned(images, text)
+
+    def _text_record(self, row: dict[str, Any], shape: Shape) -> Record:
         if self._columns.messages or (shape in names.CONVERSATIONS and not self._columns.named):
             return self._conversation(row, list_of(row[shape[0]], shape[0]))
         if len(shape) == 2 or self._columns.predicting:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nibbletune.data.columns import Columns, NoSuchColumns
+from nibbletune.data.media import FILE_NAME, is_named_as
 from nibbletune.data.readers import (
     RECORD_LIMIT,
     Reading,
@@ -19,6 +20,7 @@ from nibbletune.data.readers import (
     holds_nul,
     hub,
     json_values,
+    media_folder,
     too_large,
 )
 from nibbletune.errors import NibbletuneError, log, some_of
@@ -89,7 +91,10 @@ def _object_rows(dataset: Any, name: str, columns: Columns, *, held_out: bool) -
 
 
 def _file_rows(path: Path, reading: Reading, sheet: str | None = None) -> Rows:
-    suffix = path.suffix.lower()
+    suffix, kind = path.suffix.lower(), reading.columns.media_kind
+    reading.on_folder(path.parent)
+    if kind and is_named_as(path.name, kind):
+        return iter([(str(path), {FILE_NAME: path.name})])
     if suffix not in _SUFFIXES or not path.is_file():
         raise NibbletuneError(
             f"Cannot read {path}: a data file ends in {', '.join(_SUFFIXES)}. Save it as one."
@@ -138,18 +143,34 @@ def _folder_rows(folder: Path, reading: Reading, *, held_out: bool) -> Rows:
             ) from None
         yield from _object_rows(saved, str(folder), reading.columns, held_out=held_out)
         return
-    files, others = list[Path](), list[str]()
+    files, media, others = list[Path](), list[Path](), list[str]()
     wants_words = bool(reading.columns.shapes_in({"tokens", "tags"}))
     suffixes = [suffix for suffix in _SUFFIXES if suffix != ".conll" or wants_words]
+    kind = reading.columns.media_kind if reading.columns.media_names else None
+    if kind and any(is_named_as(path.name, kind) for path in _walk(folder, set())):
+        folder = media_folder.split_of(folder, held_out=held_out)
     for path in _walk(folder, set()):
         if path.suffix.lower() in suffixes and not _PAPERWORK.fullmatch(path.name):
             files.append(path)
+        elif kind and is_named_as(path.name, kind):
+            media.append(path)
         else:
             others.append(path.name)
-    if not files:
-        raise NoSuchColumns(f"{folder} holds no file that ends in {', '.join(suffixes)}.")
+    if not (files or media):
+        wanted = f"no {kind}s, and " if kind and reading.columns.fields else ""
+        raise NoSuchColumns(f"{folder} holds {wanted}no file that ends in {', '.join(suffixes)}.")
+    captions = media_folder.captions_among(files, media)
+    if media:  # its own table says what the folder holds, and other files are about something else
+        tables = [path for path in files if path.stem.lower() == "metadata"]
+        is_text = not (captions or reading.columns.fields)  # and the images are stray
+        tables = tables or [path for path in files if is_text or path.suffix.lower() != ".txt"]
+        others += [path.name for path in sorted({*files} - {*(tables or captions)})]
+        files = tables
     if others:
         log.warning(f"{folder}: not reading {some_of(others)}.")
+    if not files:
+        reading.on_folder(folder)
+        yield from media_folder.rows(folder, media, captions, reading)
     tests = [path.name for path in files if path.name.lower().startswith(_HELD_OUT_STEMS)]
     if tests and not held_out:
         log.warning(f"Every data file in {folder} is trained on, {some_of(tests)} too.")

@@ -6,7 +6,8 @@ They are apart from the tasks so that a file's header can be checked before torc
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from nibbletune.data.columns import Columns, Shape, key_of
+from nibbletune.data.columns import CAPTIONS, Columns, Shape, key_of
+from nibbletune.data.media import Kind
 from nibbletune.errors import NibbletuneError
 
 TEXTS = ("text", "sentence", "texts", "sentences")
@@ -49,6 +50,7 @@ _PROMPTS = (
     *((name,) for name in ("prompts", "instructions", "questions", "inputs")),
 )
 _ANSWERS = ("completion", "output", "response", "answer", "target", "summary", "highlights")
+_TRANSCRIPTS = ("transcription", "transcript", "sentence", "text", "normalized_text", "caption")
 
 
 def text_columns(
@@ -107,6 +109,41 @@ def seq2seq(given: Columns) -> Columns:
     prompt, answer = given.prompt or given.text, given.completion or given.label
     answers = [answer] if answer else [*_ANSWERS, *(f"{name}s" for name in _ANSWERS)]
     return given.with_fields([(prompt,)] if prompt else _PROMPTS, answers, hint)
+
+
+def classify_media(given: Columns, kind: Kind) -> Columns:
+    hint = "Give a folder for each class, or name columns with --media-column and --label-column."
+    if given.label:
+        return _media_with(given, kind, [given.label], hint)
+    return _media_with(given, kind, _LABELS, hint, _CLASS + _CLASSES)
+
+
+def transcribe(given: Columns) -> Columns:
+    hint = "Name the columns of sounds and of their words with --media-column and --text-column."
+    named = given.text or given.completion or given.label
+    return _media_with(given, "sound", [named] if named else _TRANSCRIPTS, hint)
+
+
+def text_to_image(given: Columns) -> Columns:
+    """A row may lack its caption, which --prompt then gives."""
+    named = given.text or given.prompt
+    captions = [named] if named else [*CAPTIONS, "prompt"]
+    if given.predicting:
+        hint = "Name the column of prompts with --prompt-column."
+        return given.with_fields([(name,) for name in captions], (), hint)
+    hint = "Name the columns of images and of captions with --media-column and --text-column."
+    found = _media_with(given, "image", captions, hint)
+    alone = () if named else tuple((name,) for name in found.media_names)
+    return replace(found, fields=(*found.fields, *alone))
+
+
+def _media_with(
+    given: Columns, kind: Kind, answers: Collection[str], hint: str, guesses: Collection[str] = ()
+) -> Columns:
+    given = replace(given, media_kind=kind)
+    if not given.media_names:
+        raise NibbletuneError(f"This task needs a column of {kind}s. Leave --media-column out.")
+    return given.with_fields([(name,) for name in given.media_names], answers, hint, guesses)
 
 
 def suits_no_task(model: str, why_not_classify: object) -> NibbletuneError:

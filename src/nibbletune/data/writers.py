@@ -1,5 +1,6 @@
 """Writing rows to a file, in the format that the ending of its name asks for."""
 
+import base64
 import csv
 import datetime
 import io
@@ -127,7 +128,14 @@ class Writer:
 
 
 def _json(value: Any) -> str:
-    return json.dumps(_without_nan(value), ensure_ascii=False, default=str)
+    return json.dumps(_without_nan(value), ensure_ascii=False, default=_plain)
+
+
+def _plain(value: Any) -> str:
+    """Bytes become a data: URL, which can be read again as an image or a sound."""
+    if isinstance(value, bytes):
+        return f"data:application/octet-stream;base64,{base64.b64encode(value).decode()}"
+    return str(value)
 
 
 def _without_nan(value: Any) -> Any:
@@ -141,7 +149,7 @@ def _without_nan(value: Any) -> Any:
 def _text(value: Any) -> str:
     if isinstance(value, dict | list | bool):
         return _json(value)
-    return "" if _without_nan(value) is None else str(value)
+    return "" if _without_nan(value) is None else _plain(value)
 
 
 def _never_a_formula(value: Any) -> str:

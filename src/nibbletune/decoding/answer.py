@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -10,6 +10,19 @@ from nibbletune.decoding.sampling import Sampler, Sampling
 from nibbletune.decoding.schema import Constraint
 
 End = Literal["stop", "length", "cancelled", "error"]
+
+
+class Images(Protocol):
+    """Those of a prompt."""
+
+    def inputs(self, tokens: list[int]) -> dict[str, Any]:
+        """What the model's own `generate` needs beside these tokens."""
+
+    def as_embeddings(self, prompt: list[int]) -> tuple[list[int], dict[int, Any]] | None:
+        """The prompt with a negative token for each place of an image, and their embeddings.
+
+        Equal images get equal tokens. None if the model does more with an image.
+        """
 
 
 @dataclass(eq=False)
@@ -21,6 +34,7 @@ class Answer:
     constraint: Constraint | None = None
     on_token: Callable[[int], bool | None] | None = None  # not for a stop token; True stops
     on_end: Callable[["Answer"], None] | None = None
+    images: Images | None = None
 
     def __post_init__(self) -> None:
         self.tokens: list[int] = []  # with the stop token, if there is one

@@ -33,6 +33,7 @@ class _Row:
     cache: Any
     tokens: list[int]  # the prompt and what has been written
     read: int  # how many of them are in the cache
+    embeddings: dict[int, Any]  # of the negative ones, which stand for images
 
 
 class Engine:
@@ -155,6 +156,8 @@ class Engine:
         going = [row for row in self._rows if row.answer.goes_on()]
         if len(going) < len(self._rows):
             self._remembered.extend(r for r in self._rows if r.answer.end not in (None, "error"))
+            for row in {*self._rows} - {*going}:
+                row.embeddings, row.answer.images = {}, None
             self._rows = going
 
     def _make_room(self, stepper: Stepper) -> None:
@@ -181,6 +184,9 @@ class Engine:
             )
             if self._rows and (unread >= stepper.tokens_per_pass or needed > self._most_tokens):
                 return
+            if not (seen := self._with_images(stepper, answer)):
+                continue
+            tokens, embeddings = seen[0] + answer.tokens, seen[1]
             others, start = (*self._rows, *self._remembered), tokens[:-1]
             shared = {row: shared_start(row.tokens, start) for row in others}
             donor = max(others, key=lambda row: min(shared[row], row.read), default=None)
@@ -194,13 +200,30 @@ class Engine:
                 continue
             if donor and donor in self._remembered and read == donor.read:
                 self._remembered.remove(donor)  # the new one has all of it
-            self._rows.append(_Row(self._waiting.popleft(), cache, tokens, read))
+            self._rows.append(_Row(self._waiting.popleft(), cache, tokens, read, embeddings))
+
+    def _with_images(
+        self, stepper: Stepper, answer: Answer
+    ) -> tuple[list[int], dict[int, Any]] | None:
+        """The prompt as the stepper reads it. None if the answer has been dealt with instead."""
+        if not answer.images:
+            return answer.prompt, {}
+        try:
+            with self._adapters():
+                seen = stepper.takes_embeddings and answer.images.as_embeddings(answer.prompt)
+        except Exception as error:  # the image is this answer's alone
+            self._waiting.popleft().finish("error", error)
+            return None
+        if not seen:
+            self._write_whole([answer])
+        return seen or None
 
     def _advance(self, stepper: Stepper, rows: list[_Row]) -> None:
         readings, spare = dict[_Row, Reading](), stepper.tokens_per_pass
         for row in rows:
             tokens = row.tokens[row.read : row.read + max(spare, 1)]
-            readings[row] = Reading(row.cache, tokens, row.read + len(tokens) == len(row.tokens))
+            is_last = row.read + len(tokens) == len(row.tokens)
+            readings[row] = Reading(row.cache, tokens, is_last, row.embeddings)
             spare -= len(tokens) - 1
         try:
             with self._in_a_pass():

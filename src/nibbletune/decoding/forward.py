@@ -36,6 +36,8 @@ class ForwardStepper:
     """Prompts of like length are read together. Each last token then goes into one batch, which
     is padded on the left and lasts until a sequence joins or leaves."""
 
+    takes_embeddings = False
+
     def __init__(self, model: Any, fusions: Fusions) -> None:
         self._model, self._fusions, self._device = model, fusions, model.device
         self._rows: list[_Cache] = []

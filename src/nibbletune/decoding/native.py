@@ -21,7 +21,7 @@ _NARROWEST = {"auto": 256, "int8": 0, "float": None}
 
 
 class NativeStepper:
-    tokens_per_pass = 256
+    tokens_per_pass, takes_embeddings = 256, True
 
     def __init__(
         self, model: Any, decoder: NativeDecoder, has_head: bool, transform: kernels.LogitTransform
@@ -78,9 +78,12 @@ class NativeStepper:
         return Pages(donor, length)
 
     def read(self, readings: Sequence[Reading]) -> np.ndarray:
-        tokens = torch.tensor([[token for reading in readings for token in reading.tokens]])
+        read = [(token, each.embeddings) for each in readings for token in each.tokens]
+        rows = self._embedding(torch.tensor([[max(token, 0) for token, _ in read]]))[0]
+        if places := [place for place, (token, _) in enumerate(read) if token < 0]:
+            rows[places] = torch.stack([own[token] for token, own in read if token < 0])
         runs = [(each.cache, len(each.tokens), each.wants_logits) for each in readings]
-        results = self._decoder(self._embedding(tokens)[0], runs)
+        results = self._decoder(rows, runs)
         if self._head:
             results = self._head(results.to(self._dtype)[None])[0].float()
         return self._transform(results).numpy()

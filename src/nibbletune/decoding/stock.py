@@ -32,6 +32,8 @@ class StockBatches:
         """The first answer, and those that can go with it."""
         group, shared = [waiting[0]], probes.longest_shared_row(self._model) or _MOST_TOKENS
         for answer in waiting[1 : 4 * most_rows]:
+            if answer.images or group[0].images:
+                continue
             lengths = {len(each.prompt) for each in (*group, answer)}
             limit = max(each.limit for each in (*group, answer))
             width = max(lengths) + limit
@@ -52,11 +54,13 @@ class StockBatches:
         def have_ended(tokens: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
             return torch.tensor([not answer.goes_on() for answer in answers], device=tokens.device)
 
+        prompts, images = [each.prompt + each.tokens for each in answers], answers[0].images
         self._generate(
-            [answer.prompt + answer.tokens for answer in answers],
+            prompts,
             max(answer.limit - len(answer.tokens) for answer in answers),
             logits_processor=[choose],
             stopping_criteria=[have_ended],
+            **(images.inputs(prompts[0]) if images else {}),
         )
         for answer in answers:
             answer.finish("length")

@@ -13,6 +13,7 @@ from nibbletune.decoding.schema import grammar_of
 from nibbletune.errors import NibbletuneError
 
 JsonSchema = str | PathLike[str] | dict[str, Any] | None
+_MOST_STEPS = 1000
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Style:
     stop: tuple[str, ...] = ()
     schema: dict[str, Any] | None = None
     matmul: str = "auto"
+    steps: int | None = None  # these two are for a model that draws; None is its own
+    guidance: float | None = None
 
     @classmethod
     def of(
@@ -31,6 +34,8 @@ class Style:
         stop: str | Sequence[str] | None = None,
         json_schema: JsonSchema = None,
         matmul: str = "auto",
+        steps: int | None = None,
+        guidance: float | None = None,
         **sampling: Any,
     ) -> Self:
         """From a command's flags, which are all checked."""
@@ -43,7 +48,16 @@ class Style:
         schema = _unwrapped(_read(json_schema) if is_file else json_schema)
         if json_schema is not None:
             grammar_of(schema)
-        return cls(max_new_tokens, Sampling(**sampling), stops, schema, parse_matmul(matmul))
+        if not (1 <= (1 if steps is None else steps) < _MOST_STEPS and 0 <= (guidance or 0) <= 100):
+            raise NibbletuneError(
+                f"steps is from 1 to {_MOST_STEPS - 1}, and guidance from 0 to 100."
+            )
+        chosen = Sampling(**sampling)
+        return cls(max_new_tokens, chosen, stops, schema, parse_matmul(matmul), steps, guidance)
+
+    def require_no_drawing(self) -> None:
+        if self.steps or self.guidance is not None:
+            raise NibbletuneError("--steps and --guidance are for a text-to-image model.")
 
     def prompt_and_lead(
         self, prompt: list[int], lead: str, tokenizer: Any

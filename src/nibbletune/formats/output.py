@@ -24,6 +24,7 @@ _RESULT_FILES = (
     file_names.DIFFUSERS_WEIGHTS,
     "additional_chat_templates",
     "config.json",
+    file_names.PIPELINE_INDEX,
     file_names.GGUF_MODEL,
     file_names.GGUF_ADAPTER,
     "generation_config.json",
@@ -45,10 +46,20 @@ _RESULT_FILES = (
     "?_Dense",
     "?_Normalize",
 )
+_PIPELINE_PARTS: tuple[str, ...] = (
+    "unet",
+    "transformer",
+    "vae",
+    "scheduler",
+    "safety_checker",
+    "feature_extractor",
+)
+_PIPELINE_PARTS += ("text_encoder", "text_encoder_?", "tokenizer", "tokenizer_?", "image_encoder")
 
 
 def result_files(folder: Path) -> list[Path]:
     patterns = (*_RESULT_FILES, *[run.BASE_FOLDER] * run.owns_its_base(folder))
+    patterns += _PIPELINE_PARTS * (folder / file_names.PIPELINE_INDEX).exists()
     return [path for pattern in patterns for path in folder.glob(pattern)]
 
 
@@ -113,6 +124,9 @@ def new_result(folder: Path, *, overwrite: bool, inputs: Iterable[str | Path]) -
         if not overwrite:
             require_no_result(folder)
             require_no_checkpoint(folder)
-        with atomic.replacing_files(folder, replaced_files(folder)) as stage:
+        with atomic.replacing_files(folder, replaced := replaced_files(folder)) as stage:
             yield stage
+            for taken in (folder / path.name for path in stage.iterdir() if path.is_dir()):
+                if taken.exists() and taken not in replaced:
+                    raise NibbletuneError(f"{taken} is in the way. Choose another --out.")
         checkpoints.remove_attempts(folder)

@@ -5,6 +5,7 @@ from datetime import date
 from pydantic import BaseModel
 
 FIRST_LAYOUT, LAYOUT = 1, 2
+MEDIA_OPTIONS = ("image_size", "language", "prompt")
 TOKENIZER_KEY = "nibbletune_prompting"  # of the copy in tokenizer_config.json
 
 
@@ -16,6 +17,10 @@ class Prompting(BaseModel):
     separator: str | None = None  # between prompt and answer, without a template; None if unused
     system: str | None = None  # the system prompt that every row had
     columns: dict[str, str] = {}  # the names that were given, by kind
+    image_size: int | None = None  # these three are MEDIA_OPTIONS, as given or as the task chose
+    language: str | None = None
+    prompt: str | None = None  # for an image that came with none
+    has_images: bool = False  # whether a language model's rows had any
 
     @property
     def legacy(self) -> bool:

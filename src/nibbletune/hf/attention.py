@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
@@ -41,6 +41,8 @@ class _Boundaries:
 
 
 _row = ContextVar("row", default=_Boundaries(()))  # noqa: B039
+Unpacked = Callable[[], AbstractContextManager[object]]
+_own_way = ContextVar[Unpacked]("own_way", default=nullcontext)
 
 
 def _mask(
@@ -155,7 +157,18 @@ def _lengths_apart() -> tuple[int, ...]:
 
 def in_this_row(forward: Callable[..., Any]) -> Callable[..., Any]:
     """For a layer that runs again in the backward pass, after `run_packed` has returned."""
-    return _running(_row.get())(forward)
+    return attending_in_its_own_way(_own_way.get())(_running(_row.get())(forward))
+
+
+@contextmanager
+def attending_in_its_own_way(unpacked: Unpacked) -> Iterator[None]:
+    """In what `packed_attention` yields, for a pass whose layers may run again."""
+    previous = _own_way.set(unpacked)
+    try:
+        with unpacked():
+            yield
+    finally:
+        _own_way.reset(previous)
 
 
 @contextmanager
@@ -168,7 +181,11 @@ def _running(row: _Boundaries) -> Iterator[None]:
 
 
 def run_packed(
-    model: Any, tokens: torch.Tensor, lengths: tuple[int, ...], shared: tuple[int, ...] = ()
+    model: Any,
+    tokens: torch.Tensor,
+    lengths: tuple[int, ...],
+    shared: tuple[int, ...] = (),
+    **more: Any,
 ) -> Any:
     """`lengths` and `shared` are an AttentionPattern's."""
     spans = zip_longest(lengths, shared, fillvalue=0)
@@ -179,4 +196,4 @@ def run_packed(
         "attention_mask": torch.ones_like(tokens)[None],
     }
     with _running(_Boundaries(lengths, shared=shared if any(shared) else ())):
-        return model(input_ids=tokens[None], **inputs, use_cache=False)
+        return model(input_ids=tokens[None], **inputs | more, use_cache=False)

@@ -8,6 +8,7 @@ import transformers
 from nibbletune.adapters.config import TaskType
 from nibbletune.errors import NibbletuneError
 from nibbletune.hf.absent_towers import towers_may_be_absent
+from nibbletune.hf.media_models import classified_kind, is_pipeline, transcribes
 from nibbletune.hf.support import require_text_decoder
 
 # A head is named by peft's word for it. These have a class for each type of model.
@@ -16,18 +17,25 @@ _HEADS = {
     TaskType.TOKEN_CLS: ("TokenClassification", "tagger"),
     TaskType.SEQ_2_SEQ_LM: ("Seq2SeqLM", "encoder-decoder for text"),
 }
+_MEDIA_HEADS = {"image": "ImageClassification", "sound": "AudioClassification"}
 LABEL_HEADS = (TaskType.SEQ_CLS, TaskType.TOKEN_CLS)
 
 
 def can_have(config: Any, head: TaskType) -> bool:
-    return type(config) in _auto_class(head)._model_mapping
+    return type(config) in _auto_class(head, config)._model_mapping
 
 
 def label_head_of(architecture: str) -> TaskType | None:
+    if architecture.endswith(tuple(f"For{name}" for name in _MEDIA_HEADS.values())):
+        return TaskType.SEQ_CLS
     return next((h for h in LABEL_HEADS if architecture.endswith(f"For{_HEADS[h][0]}")), None)
 
 
-def _auto_class(head: TaskType) -> Any:
+def _auto_class(head: TaskType, config: Any) -> Any:
+    if head == TaskType.SEQ_CLS and (kind := classified_kind(config)):
+        return getattr(transformers, f"AutoModelFor{_MEDIA_HEADS[kind]}")
+    if head == TaskType.SEQ_2_SEQ_LM and transcribes(config):
+        return transformers.AutoModelForSpeechSeq2Seq
     return getattr(transformers, f"AutoModelFor{_HEADS[head][0]}")
 
 
@@ -38,7 +46,7 @@ def model_class(config: Any, head: TaskType | None, architecture: str | None) ->
             raise NibbletuneError(
                 f"transformers has no {_HEADS[head][1]} among its {config.model_type} models."
             )
-        return _auto_class(head)
+        return _auto_class(head, config)
     if head == TaskType.FEATURE_EXTRACTION:
         stored = (config.architectures or [""])[0]  # T5's encoder is stored without its decoder
         alone = stored.endswith("EncoderModel")
@@ -66,6 +74,8 @@ def model_class(config: Any, head: TaskType | None, architecture: str | None) ->
 
 def has_towers(config: Any) -> bool:
     """Whether the text model is one part of several, beside those for images or sound."""
+    if not isinstance(config, transformers.PreTrainedConfig) or classified_kind(config):
+        return False
     return not config.is_encoder_decoder and config.get_text_config() is not config
 
 
@@ -80,6 +90,8 @@ def whole_architecture(config: Any) -> str | None:
 
 def without_weights(config: Any, head: TaskType | None, architecture: str | None = None) -> Any:
     """The model's layers and their shapes, on the meta device."""
+    if is_pipeline(config):
+        return config.skeleton()
     chosen = model_class(config, head, architecture)
     with torch.device("meta"), towers_may_be_absent(config):
         if issubclass(chosen, transformers.PreTrainedModel):

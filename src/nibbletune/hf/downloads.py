@@ -53,14 +53,16 @@ def file_of(source: str, name: str) -> Path | None:
     return Path(hf_hub_download(source, name, revision=listing and listing.commit))
 
 
-def names_in(source: str, revision: str | None) -> list[str]:
-    """A model's files on the Hub or, if that does not answer, its downloaded GGUF files."""
+def names_in(source: str, revision: str | None, pattern: str = "*.gguf") -> list[str]:
+    """A model's files on the Hub or, if that does not answer, the downloaded ones that match."""
     if listing := _listing(source, revision):
         return listing.files
     stored = Path(constants.HF_HUB_CACHE, f"models--{source.replace('/', '--')}")
     branch = stored / "refs" / (revision := revision or "main")
     folder = stored / "snapshots" / (branch.read_text().strip() if branch.is_file() else revision)
-    if names := [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")]:
+    if names := [
+        path.relative_to(folder).as_posix() for path in folder.rglob(pattern) if path.is_file()
+    ]:
         return names
     try:
         return HfApi().list_repo_files(source, revision=revision)

@@ -21,10 +21,13 @@ from nibbletune.formats.run import BaseRecord
 from nibbletune.hf import stored_blocks
 from nibbletune.hf.absent_towers import towers_may_be_absent
 from nibbletune.hf.classes import LABEL_HEADS, model_class, without_weights
+from nibbletune.hf.diffusion import layout as diffusion_layout
+from nibbletune.hf.diffusion.denoiser import load_denoiser
 from nibbletune.hf.downloads import if_downloaded
 from nibbletune.hf.gguf_names import gguf_file, is_gguf
 from nibbletune.hf.hub import why_not_served
 from nibbletune.hf.loaded_models import dequantize_model
+from nibbletune.hf.media_models import is_pipeline
 from nibbletune.hf.packed_cache import cached_packing
 from nibbletune.hf.quant_config import QuantConfig, adopt_stored_quantization
 from nibbletune.hf.saving import remember_unloaded_tensors
@@ -66,6 +69,10 @@ def load_base(
     # `use_kernels` would fetch and run code from the Hub.
     options = {"use_safetensors": True, "use_kernels": False, "trust_remote_code": False} | options
     config, options = _load_config(source, options)
+    if is_pipeline(config):
+        base = BaseRecord(source=source, revision=options.get("revision"))
+        spec = quant if isinstance(quant, QuantConfig) else None
+        return load_denoiser(base, config, spec, device, dtype)
     in_blocks = stored_blocks.foreign_settings(config)
     if in_blocks and isinstance(quant, QuantConfig):
         raise _already_quantized(source, stored_blocks.name_of(in_blocks), quant)
@@ -219,6 +226,11 @@ def load_config(source: str, revision: str | None = None, **options: Any) -> Any
     return _load_config(source, {"revision": revision, "trust_remote_code": False, **options})[0]
 
 
+def stored_dtype(model: Any) -> torch.dtype:
+    """Of a model that was loaded with no dtype. The config of a denoiser names none."""
+    return getattr(model.config, "dtype", None) or model.dtype
+
+
 def sees_later_tokens(config: Any) -> bool:
     """True of encoders such as BERT, though transformers has a causal class for them."""
     masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
@@ -248,6 +260,8 @@ def _load_config(source: str, options: dict[str, Any]) -> tuple[Any, dict[str, A
     except NibbletuneError:
         raise
     except Exception as error:  # a damaged file can raise any kind
+        if pipeline := diffusion_layout.read_config(source, options.get("revision")):
+            return pipeline, shared
         raise NibbletuneError(f"Cannot load {source}: {why_not_served(error)}") from error
     return config, {key: value for key, value in unused.items() if key in options} | shared
 

@@ -27,8 +27,8 @@ def head_input(model: Any, run: Callable[[], object]) -> torch.Tensor:
     return hidden.squeeze(0)
 
 
-def run_alone(model: Any, tokens: torch.Tensor) -> Any:
-    return model(input_ids=tokens[None], use_cache=False)
+def run_alone(model: Any, tokens: torch.Tensor, **inputs: Any) -> Any:
+    return model(input_ids=tokens[None], use_cache=False, **inputs)
 
 
 @torch.no_grad()

@@ -17,8 +17,13 @@ from nibbletune.kernels.recompute import without_recipes
 
 
 def repeated_layers(model: Any) -> list[nn.Module]:
-    """The blocks of the text model, in order."""
-    return [m for m in text_model(model).modules() if isinstance(m, GradientCheckpointingLayer)]
+    """The blocks of the text model, in order. A model of images names their classes."""
+    found = [m for m in text_model(model).modules() if isinstance(m, GradientCheckpointingLayer)]
+    if found or getattr(model, "main_input_name", None) == "input_ids":
+        return found
+    names = getattr(model, "_no_split_modules", None) or ()
+    named = [module for module in model.modules() if type(module).__name__ in names]
+    return [module for module in named if len({*module.modules()}.intersection(named)) == 1]
 
 
 @contextmanager

@@ -29,6 +29,6 @@ def require_no_speech(config: Any, name: str) -> None:
     )
     if any(type(config) in table for table in speech):
         raise NibbletuneError(
-            f"{name} is a speech model ({config.model_type}), and nibbletune's commands take only "
-            f"models of text. {_OWN_LOOP}"
+            f"{name} is a speech model ({config.model_type}), and of those, the commands "
+            f"transcribe with Whisper and classify with wav2vec2 and its like. {_OWN_LOOP}"
         )

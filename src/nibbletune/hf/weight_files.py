@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 from transformers.utils.hub import extract_commit_hash
 
 from nibbletune.errors import NibbletuneError
+from nibbletune.formats.file_names import PIPELINE_INDEX
 from nibbletune.formats.mapped import MappedFile, ReadFile
 from nibbletune.formats.run import BaseRecord
 from nibbletune.hf.downloads import if_downloaded
@@ -40,13 +42,29 @@ def stored_file(base: BaseRecord, name: str, **hub_options: bool) -> str | None:
 
 
 def weight_files(base: BaseRecord, **hub_options: bool) -> list[str]:
-    names = {SAFE_WEIGHTS_NAME}
-    if index := stored_file(base, SAFE_WEIGHTS_INDEX_NAME, **hub_options):
+    """Of a diffusers pipeline, they are its denoiser's."""
+    files = _shards(base, "", SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, hub_options)
+    if files or not stored_file(base, PIPELINE_INDEX, **hub_options):
+        return files
+    stem = "diffusion_pytorch_model"
+    for folder, half in product(("unet/", "transformer/"), ("", ".fp16")):
+        names = f"{stem}{half}.safetensors", f"{stem}.safetensors.index{half}.json"
+        if files := _shards(base, folder, *names, hub_options):
+            break
+    return files
+
+
+def _shards(
+    base: BaseRecord, folder: str, whole: str, index: str, hub_options: dict[str, bool]
+) -> list[str]:
+    names = {whole}
+    if listing := stored_file(base, folder + index, **hub_options):
         try:
-            names = set(json.loads(Path(index).read_bytes())["weight_map"].values())
+            names = set(json.loads(Path(listing).read_bytes())["weight_map"].values())
         except ValueError:
             return []
-    return [file for name in sorted(names) if (file := stored_file(base, name, **hub_options))]
+    files = (stored_file(base, folder + name, **hub_options) for name in sorted(names))
+    return list(filter(None, files))
 
 
 def identify(source: str, files: list[str]) -> BaseRecord:

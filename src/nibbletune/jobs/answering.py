@@ -4,6 +4,7 @@ import time
 from typing import Any, NamedTuple
 
 from nibbletune.data.row_encoder import Draft, RowEncoder
+from nibbletune.jobs.draw import Album
 from nibbletune.progress import Bar
 from nibbletune.tasks.task import Predictor
 
@@ -15,10 +16,16 @@ class Question(NamedTuple):
 
 class Answering:
     def __init__(
-        self, encoder: RowEncoder, predictor: Predictor, typical: dict[str, Any], bar: Bar
+        self,
+        encoder: RowEncoder,
+        predictor: Predictor,
+        typical: dict[str, Any],
+        bar: Bar,
+        album: Album | None,
     ) -> None:
         self._encoder, self._predictor, self._bar = encoder, predictor, bar
         self._nothing, self.start = dict.fromkeys(typical), time.perf_counter()
+        self._album = album
         self.tokens = self.truncated = self.cut = 0
 
     def rows(self, batch: list[Question]) -> list[dict[str, Any]]:
@@ -31,6 +38,8 @@ class Answering:
         rows = [question.row | self._nothing for question in batch]
         for found in self._predictor([[each.example() for each in encoded[p]] for p in asked]):
             rows[asked[found.row]] |= found.values
+            if self._album:
+                rows[asked[found.row]]["prediction"] = self._album.kept(found.values["prediction"])
             self.tokens, self.cut = self.tokens + found.tokens, self.cut + found.is_cut
             self._bar.advance(
                 1, f"{self.tokens / (time.perf_counter() - self.start):,.0f} tokens/s"

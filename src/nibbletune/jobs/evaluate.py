@@ -11,11 +11,11 @@ from nibbletune.data.data_sets import DataSets
 from nibbletune.errors import NibbletuneError, log, muted
 from nibbletune.formats import reference
 from nibbletune.hf import vocabulary
-from nibbletune.hf.quant_config import QuantConfig
 from nibbletune.jobs.divergence import divergence
 from nibbletune.jobs.frozen_model import Loader
 from nibbletune.jobs.matching import count_answers, match_answers
 from nibbletune.jobs.scoring import DEFAULT_NEW_TOKENS, objective_for_scoring
+from nibbletune.models.loading import packing_of
 from nibbletune.models.sources import Source, StrPath, resolve
 from nibbletune.objectives.objective import Score
 from nibbletune.objectives.reference import Reference
@@ -76,6 +76,9 @@ def evaluate(
     template: str | None = None,
     max_length: int | None = None,
     encoding: str | None = None,
+    image_size: int | None = None,
+    language: str | None = None,
+    prompt: str | None = None,
     device: str = "auto",
     dtype: str = "auto",
     **columns: str | None,
@@ -95,8 +98,9 @@ def evaluate(
     judge = for_task(judge, chosen)
     other = resolve(against) if against else None
     shared_words = _words_in_common(chosen, source, other, against) if other else math.inf
+    media = {"image_size": image_size, "language": language, "prompt": prompt}
     reader = Reader.of(
-        source, named, max_length, chosen, template, encoding=encoding, as_taught=True
+        source, named, max_length, chosen, template, encoding=encoding, as_taught=True, media=media
     )
     if reader.asking.system:
         log.warning("Rows without a system prompt get the one that the model was trained with.")
@@ -107,6 +111,7 @@ def evaluate(
     plain, limit = read.examples, DEFAULT_NEW_TOKENS if max_new_tokens is None else max_new_tokens
     if judge.task and (generate or other):
         plain = plain.changed(judge.plain)
+    generate = generate and not chosen.scores_by_writing
     if generate:
         count_answers(chosen, plain)
 
@@ -119,6 +124,7 @@ def evaluate(
         return replace(score, metrics=score.metrics | matched)
 
     load = Loader.of(chosen, device, dtype)
+    chosen.before_loading(read.examples, load.device, load.dtype)
     loaded = load(source, quant)
     began = None
     if judge.needs_reference:  # which remembers what the first model gives
@@ -129,7 +135,9 @@ def evaluate(
         raise NibbletuneError(f"The loss is not finite in {loaded.dtype}. Try --dtype float32.")
     result = Evaluation(
         score.loss,
-        None if judge.task else math.exp(min(score.loss, _LARGEST_EXPONENT)),
+        None
+        if judge.task or not chosen.has_perplexity
+        else math.exp(min(score.loss, _LARGEST_EXPONENT)),
         score.targets,
         len(read.examples),
         score.metrics.get("accuracy"),
@@ -150,7 +158,7 @@ def evaluate(
     if judge.needs_reference:
         return replace(result, base={"loss": began.loss, **began.figures} if began else None)
     if source.record and source.record.own_base:
-        words = loaded.config.get_text_config().vocab_size
+        words = loaded.config.get_text_config().vocab_size if chosen.has_words else 0
         del loaded
         if not (loaded := _original(source, load, words)):
             return result
@@ -187,11 +195,11 @@ def _original(source: Source, load: Loader, words: int) -> Any:
         source, base=str(first.source), revision=first.revision, adapter=None, record=None
     )
     try:
-        model = load(plain, QuantConfig(packing.type, packing.block_size, packing.double_quant))
+        model = load(plain, packing_of(packing))
     except NibbletuneError as error:
         log.warning(f"The base is not scored. {error}")
         return None
-    if words > model.config.get_text_config().vocab_size:
+    if words and words > model.config.get_text_config().vocab_size:
         vocabulary.grow(model, words)
     return model
 

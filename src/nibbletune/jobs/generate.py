@@ -3,13 +3,15 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from nibbletune import devices
 from nibbletune.data.answers import Answers
 from nibbletune.data.chat import ChatFormat
+from nibbletune.data.image_turns import as_parts, images_in, with_images
+from nibbletune.data.media import Media, media_of
 from nibbletune.data.messages import Message, Turns
 from nibbletune.data.readers import json_values
 from nibbletune.data.special_tokens import SpeltTokens
@@ -21,10 +23,14 @@ from nibbletune.decoding.style import JsonSchema, Style
 from nibbletune.decoding.text import Text
 from nibbletune.errors import NibbletuneError, log
 from nibbletune.hf.loading import context_length
+from nibbletune.hf.towers import tower_names
+from nibbletune.jobs.draw import draw
+from nibbletune.jobs.frozen_model import Loader
 from nibbletune.models.loading import load_source, parse_quant
 from nibbletune.models.sources import Source, StrPath, resolve
 from nibbletune.models.taught import prompting_of
 from nibbletune.tasks.causal_lm import CausalLM
+from nibbletune.tasks.reader import with_options
 from nibbletune.tasks.table import own_task
 from nibbletune.tasks.writing import WritingTask
 
@@ -47,14 +53,16 @@ class Dialogue:
     quant: str | None = None
     device: str = "auto"
     dtype: str = "auto"
+    image_size: int | None = None
 
     def __post_init__(self) -> None:
         source = resolve(self.model_name)
         self._task = _writer(source, self.model_name)
-        self._source, self._config = self._task.applied_to(source), source.config()
+        self._source, self._config = source, source.config()
         self._tokenizer = self._task.tokenizer(source)
         self._context = context_length(self._config)
-        self._taught = taught = prompting_of(source, self._tokenizer)
+        taught, media = prompting_of(source, self._tokenizer), {"image_size": self.image_size}
+        self._taught = taught = with_options(self._task, taught, media, self._tokenizer)
         self._answers = Answers(ChatFormat(self._tokenizer, taught.today, legacy=taught.legacy))
         self._spelt = SpeltTokens(self._tokenizer)
         tools: Any = (
@@ -69,6 +77,40 @@ class Dialogue:
         self._opening = [{"role": "system", "content": system}] if system else []
         self._prompt_tokens([{"role": "user", "content": "?"}])  # the template must take those
         self.turns: list[Message] = []
+        self._shown: list[Media] = []  # for the next prompt
+
+    @property
+    def sees(self) -> bool:
+        return self._task.sees
+
+    def show(self, images: Sequence[Any]) -> None:
+        """They go with the next prompt."""
+        shown = list(filter(None, map(self.image_of, images)))
+        self._prompt_tokens(with_images([{"role": "user", "content": "?"}], shown))
+        self._shown += shown
+
+    def image_of(self, value: Any) -> Media | None:
+        if not self.sees:
+            raise NibbletuneError(
+                f"{self.model_name} is no vision-language model: it takes no images."
+            )
+        if not self._task.has_media:
+            self._task.expect_images()
+            if "model" in vars(self) and not tower_names(self.model):  # it must be loaded whole
+                del self.model
+                vars(self).pop("engine", None)
+        return media_of(value, "image", Path())
+
+    def turns_as_json(self) -> list[Message]:
+        """An image is a part, with its path."""
+        turns = list(map(as_parts, self.turns))
+        parts = (
+            part for turn in turns if isinstance(turn["content"], list) for part in turn["content"]
+        )
+        places = (part for part in parts if part["type"] == "image")
+        for part, image in zip(places, images_in(self.turns), strict=True):
+            part["path"] = image.name
+        return turns
 
     @property
     def remembers(self) -> bool:
@@ -79,7 +121,8 @@ class Dialogue:
     def model(self) -> Any:
         device = devices.choose_device(self.device)
         dtype = devices.choose_dtype(self.dtype, device)
-        model = load_source(self._source, quant=parse_quant(self.quant), device=device, dtype=dtype)
+        source = self._task.applied_to(self._source)
+        model = load_source(source, quant=parse_quant(self.quant), device=device, dtype=dtype)
         self._task.require_usable(model)
         return model.requires_grad_(False)
 
@@ -91,7 +134,9 @@ class Dialogue:
     def _schemas(self) -> Schemas:
         return Schemas(self._tokenizer, stop_tokens(self.model, self._tokenizer))
 
-    def answer(self, prompt: str, on_text: Callable[[str], None] | None = None) -> Generation:
+    def answer(
+        self, prompt: str | Message, on_text: Callable[[str], None] | None = None
+    ) -> Generation:
         """`on_text` gets the answer piece by piece."""
 
         def on_token(token: int) -> bool:
@@ -99,8 +144,10 @@ class Dialogue:
                 on_text(piece)
             return text.stopped
 
-        (turns, tokens), style = self._fitting(prompt), self.style
-        if note := self._spelt.note_about_text(prompt):
+        turn = {"role": "user", "content": prompt} if isinstance(prompt, str) else prompt
+        (turn,), style = with_images([turn], self._shown), self.style
+        turns, tokens = self._fitting(turn)
+        if note := self._spelt.note_about_text(turn["content"]):
             log.warning(f"In the prompt, {note}.")
         engine, history = self.engine, [*self._opening, *turns]
         lead = self._answers.lead(history, self._tools) if self.remembers else ""
@@ -109,7 +156,10 @@ class Dialogue:
         text = Text(self._tokenizer, style.stop, lead, keep_special=bool(self._tools))
         constraint = None if style.schema is None else self._schemas.constraint(style.schema)
         stops, start = stop_tokens(self.model, self._tokenizer), time.perf_counter()
-        (answer,) = engine.run([Answer(tokens, limit, stops, style.sampling, constraint, on_token)])
+        extras = self._task.prompt_extras(turns, self._tokenizer, self._taught)
+        images = self._task.images_of(self.model, extras, tokens)
+        begun = Answer(tokens, limit, stops, style.sampling, constraint, on_token, images=images)
+        (answer,) = engine.run([begun])
         seconds = time.perf_counter() - start
         answer.require_success()
         if on_text:
@@ -118,7 +168,7 @@ class Dialogue:
             cause = "--max-new-tokens" if limit == style.max_new_tokens else "the model's context"
             log.warning(f"Stopped after {limit} tokens, the limit of {cause}.")
         written = text.before_stop(self._tokenizer.decode(answer.written))
-        self.turns = [*turns, self._turn(text.whole, written, history)]
+        self.turns, self._shown = [*turns, self._turn(text.whole, written, history)], []
         return Generation(text.whole, len(answer.tokens), len(answer.tokens) / seconds)
 
     def _turn(self, text: str, written: str, history: list[Message]) -> Message:
@@ -129,9 +179,9 @@ class Dialogue:
                 return {"role": "assistant", "content": text, "reasoning_content": thought}
         return {"role": "assistant", "content": text}
 
-    def _fitting(self, prompt: str) -> tuple[list[Message], list[int]]:
+    def _fitting(self, turn: Message) -> tuple[list[Message], list[int]]:
         """The turns to answer and their tokens, without the oldest if the context is short."""
-        turns = [*self.turns * self.remembers, {"role": "user", "content": prompt}]
+        turns = [*self.turns * self.remembers, turn]
         tokens, whole, context = self._prompt_tokens(turns), len(turns), self._context or 2**63
         room = min(self.style.max_new_tokens, context // 4)
         while len(turns) > 1 and len(tokens) + room > context:
@@ -172,10 +222,17 @@ def generate(
     device: str = "auto",
     dtype: str = "auto",
     on_text: Callable[[str], None] | None = None,
+    images: Any = (),
+    image_size: int | None = None,
+    out: StrPath | None = None,
+    overwrite: bool = False,
+    steps: int | None = None,
+    guidance: float | None = None,
 ) -> Generation:
     """Answers a prompt, or a conversation that ends with the user's turn.
 
     `on_text` gets the answer piece by piece while it is written, and then a line break.
+    `images` are paths, or Pillow's. A text-to-image model writes its picture to `out`.
     """
     style = Style.of(
         max_new_tokens,
@@ -188,9 +245,27 @@ def generate(
         stop=stop,
         json_schema=json_schema,
         matmul=matmul,
+        steps=steps,
+        guidance=guidance,
     )
+    source, images = resolve(model), images if isinstance(images, list | tuple) else [images]
+    if (kind := own_task(source)) and kind.draws:
+        if not isinstance(prompt, str) or images or system or tools:
+            raise NibbletuneError(
+                f"{model} takes one prompt, and no image, system message or tools."
+            )
+        load, path = Loader.of(kind.as_stored(source), device, dtype), Path(out) if out else None
+        options = {"image_size": image_size, "quant": quant, "overwrite": overwrite}
+        tokens, seconds = draw(source, load, prompt, path, style, **options)
+        return Generation(str(path), tokens, tokens / seconds)
+    style.require_no_drawing()
+    if out:
+        raise NibbletuneError("--out is for a text-to-image model. An answer is printed.")
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-    turns = turns if isinstance(prompt, str) else Turns(log.warning, False).messages(turns, [])
+    if not isinstance(prompt, str):
+        sees = getattr(kind, "sees", False)
+        opener = partial(media_of, kind="image", folder=Path()) if sees else None
+        turns = Turns(log.warning, False, opener).messages(turns, [])
     if not turns or turns[-1]["role"] != "user":
         raise NibbletuneError("A conversation to answer must end with the user's turn.")
     if turns[0]["role"] == "system":
@@ -198,11 +273,16 @@ def generate(
             raise NibbletuneError("Give the system message in the conversation or as system=.")
         system = turns.pop(0)["content"]
     listed = tools if tools is None or isinstance(tools, list) else Path(tools)
-    dialogue = Dialogue(str(model), system, listed, style, quant, device, dtype)
+    dialogue = Dialogue(str(model), system, listed, style, quant, device, dtype, image_size)
+    given = list(filter(None, map(dialogue.image_of, images)))
+    has_places = any(None in turn.get("images", ()) for turn in turns)
+    turns = (
+        with_images(turns, given) if has_places else [*turns[:-1], *with_images(turns[-1:], given)]
+    )
     if turns[:-1] and not dialogue.remembers:
         raise NibbletuneError("The model has no chat template, so it takes one prompt at a time.")
     dialogue.turns = turns[:-1]
-    return dialogue.answer(turns[-1]["content"], on_text)
+    return dialogue.answer(turns[-1], on_text)
 
 
 def _writer(source: Source, name: str) -> WritingTask:
@@ -211,6 +291,8 @@ def _writer(source: Source, name: str) -> WritingTask:
         return kind.as_stored(source)
     if not source.adapter and (source.config().architectures or [""])[0].endswith("ForCausalLM"):
         return CausalLM()  # it serves another task too
-    raise NibbletuneError(
-        f"{name} is {kind.noun}, and writes no text. Use `nibbletune predict` or `nibbletune eval`."
+    use = (
+        "`nibbletune generate --out`" if kind.draws else "`nibbletune predict` or `nibbletune eval`"
     )
+    fault = "answers no prompt" if kind.scores_by_writing else "writes no text"
+    raise NibbletuneError(f"{name} is {kind.noun}, and {fault}. Use {use}.")

@@ -45,7 +45,7 @@ _WRITTEN = {
 def require_exportable(source: Source, task: Task | None = None, tokenizer: Any = None) -> None:
     """Before any weight is read."""
     kind = type(task) if task else own_task(source) or CausalLM
-    if kind is not CausalLM:
+    if not issubclass(kind, CausalLM):
         raise settings.not_for(kind.noun)
     if not settings.family_of(config := source.config().get_text_config()):
         raise settings.not_for(config.model_type)

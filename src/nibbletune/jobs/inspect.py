@@ -6,6 +6,7 @@ from typing import Any
 from nibbletune import devices
 from nibbletune.adapters.config import LoraConfig
 from nibbletune.adapters.layer import adapted_layers, unwrapped
+from nibbletune.hf.loading import stored_dtype
 from nibbletune.hf.stored_blocks import foreign_settings, name_of
 from nibbletune.models.loading import load_source, parse_quant
 from nibbletune.models.provenance import quantization_of
@@ -56,7 +57,7 @@ def inspect(name: StrPath, *, quant: Any = None) -> Inspection:
         trainable=count.trainable,
         quantized=count.quantized,
         bytes=count.bytes,
-        dtype=devices.dtype_name(model.config.dtype),
+        dtype=devices.dtype_name(stored_dtype(model)),
         quantization=quantization,
         adapter=adapter,
     )

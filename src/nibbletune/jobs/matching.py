@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from statistics import fmean
 from typing import Any
@@ -42,15 +43,13 @@ def match_answers(
     ):
         while batch := list(islice(exchanges, _ANSWERS_AT_ONCE)):
             texts = {}
-            for found in predictor(
-                [[Example.of(e.prompt, [False] * len(e.prompt))] for e in batch]
-            ):
+            for found in predictor([[_question(each)] for each in batch]):
                 texts[found.row], cut = (
                     after_thoughts(found.values["prediction"]),
                     cut + found.is_cut,
                 )
                 bar.advance()
-            for place, (prompt, answer, text) in enumerate(batch):
+            for place, (prompt, answer, text, _) in enumerate(batch):
                 expected = after_thoughts(
                     text or tokenizer.decode(answer, skip_special_tokens=True)
                 )
@@ -66,6 +65,11 @@ def match_answers(
         log.warning(f"{cut:,} answers stopped at the limit (see --max-new-tokens).")
     shares = {"exact_match": right / count} | ({"valid_json": fmean(valid)} if valid else {})
     return shares | {"wrong_answers": wrong}
+
+
+def _question(exchange: Answered) -> Example:
+    asked = Example.of(exchange.prompt, [False] * len(exchange.prompt))
+    return replace(asked, extras=exchange.extras)
 
 
 def _exchanges(task: WritingTask, examples: Examples) -> Iterator[Answered]:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from nibbletune.decoding.style import JsonSchema, Style
 from nibbletune.errors import NibbletuneError, log, muted
 from nibbletune.formats import atomic
 from nibbletune.jobs.answering import Answering, Question
+from nibbletune.jobs.draw import Album, require_only_drawing_options
 from nibbletune.jobs.frozen_model import Loader
 from nibbletune.models.sources import StrPath, resolve
 from nibbletune.progress import progress_bar, say
@@ -31,6 +31,7 @@ from nibbletune.tasks.table import choose_task, require_trained
 from nibbletune.tasks.writing import WritingTask
 
 _ROWS_AT_ONCE = 1024  # they are sorted by length, so that little of a batch is padding
+_BYTES_AT_ONCE = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,14 @@ def predict(
     stop: str | Sequence[str] | None = None,
     json_schema: JsonSchema = None,
     matmul: str = "auto",
+    steps: int | None = None,
+    guidance: float | None = None,
     template: str | None = None,
     max_length: int | None = None,
     encoding: str | None = None,
+    image_size: int | None = None,
+    language: str | None = None,
+    prompt: str | None = None,
     overwrite: bool = False,
     device: str = "auto",
     dtype: str = "auto",
@@ -84,31 +90,46 @@ def predict(
         stop=stop,
         json_schema=json_schema,
         matmul=matmul,
+        steps=steps,
+        guidance=guidance,
     )
     named = replace(Columns.from_options(columns), predicting=True)
     kind = choose_task(source, task, DataSets(data, named, encoding, held_out=True))
     chosen = require_trained(kind, source)
-    if not isinstance(chosen, WritingTask) and style != Style(max_new_tokens, matmul=style.matmul):
+    if chosen.draws:
+        require_only_drawing_options(chosen, style)
+    else:
+        style.require_no_drawing()
+    is_plain = chosen.draws or style == Style(max_new_tokens, matmul=style.matmul)
+    if not (is_plain or isinstance(chosen, WritingTask)):
         raise NibbletuneError(
             f"{model} is {chosen.noun}, and writes no text. Leave out the options for sampling, "
             "--stop and --json-schema."
         )
     load = Loader.of(chosen, device, dtype)
+    media = {"image_size": image_size, "language": language, "prompt": prompt}
     reader = Reader.of(
-        source, named, max_length, chosen, template, encoding=encoding, as_taught=True
+        source, named, max_length, chosen, template, encoding=encoding, as_taught=True, media=media
     )
     encoder = chosen.question_encoder(reader.tokenizer, reader.max_length, reader.asking)
     rows, skipped = _check(reader, encoder, data, writer)
+    album = Album(out, overwrite=overwrite) if chosen.draws else None
+
+    def questions() -> Iterator[Question]:
+        return _questions(reader, encoder, data, Notes(), Notes(), quietly=True)
 
     with atomic.new_file(out) as file, torch.no_grad():
+        encoded = (each for q in questions() if q.drafts for (each,) in encoder.encode([q.drafts]))
+        chosen.before_loading((each.example() for each in encoded), load.device, load.dtype)
         loaded = load(source, quant)
         with (
             chosen.predictor(loaded, reader.tokenizer, style) as predictor,
             progress_bar("predict", rows) as bar,
         ):
-            answering = Answering(encoder, predictor, chosen.typical_prediction, bar)
-            batches = _batches(_questions(reader, encoder, data, Notes(), Notes(), quietly=True))
-            writer.write(file, (row for batch in batches for row in answering.rows(batch)))
+            answering = Answering(encoder, predictor, chosen.typical_prediction, bar, album)
+            writer.write(
+                file, (row for each in _batches(questions()) for row in answering.rows(each))
+            )
     seconds, tokens = time.perf_counter() - answering.start, answering.tokens
     if answering.truncated:
         log.warning(
@@ -192,5 +213,19 @@ def _muted(items: Iterator[Any]) -> Iterator[Any]:
 
 
 def _batches(questions: Iterator[Question]) -> Iterator[list[Question]]:
-    while batch := list(islice(questions, _ROWS_AT_ONCE)):
+    batch, size = list[Question](), 0
+    for question in questions:
+        batch.append(question)
+        size += _bytes_in(question.row)
+        if len(batch) == _ROWS_AT_ONCE or size > _BYTES_AT_ONCE:
+            yield batch
+            batch, size = [], 0
+    if batch:
         yield batch
+
+
+def _bytes_in(value: Any) -> int:
+    """Of the images and sounds that a row holds itself."""
+    if isinstance(value, dict | list):
+        return sum(map(_bytes_in, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, bytes) else 32 * isinstance(value, float)

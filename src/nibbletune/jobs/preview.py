@@ -38,6 +38,9 @@ def preview(
     template: str | None = None,
     max_length: int | None = None,
     encoding: str | None = None,
+    image_size: int | None = None,
+    language: str | None = None,
+    prompt: str | None = None,
     **columns: str | None,
 ) -> list[Shown]:
     """The first `rows` examples of each data set. Loads no weights."""
@@ -55,7 +58,8 @@ def preview(
         say(f"The objective is {kind.name}; --objective chooses another.")
     elif not (task or kind.task):
         say(f"The task is {chosen.name}; --task chooses another.")
-    reader = Reader.of(source, named, max_length, chosen, template, encoding=encoding)
+    media = {"image_size": image_size, "language": language, "prompt": prompt}
+    reader = Reader.of(source, named, max_length, chosen, template, encoding=encoding, media=media)
     reader = replace(reader, layout=layout)
     read = reader.read(data, may_add_tokens=True, most_rows=max(rows, _ROWS_CHECKED))
     shown, first = [], 0
@@ -73,15 +77,16 @@ def preview(
 
 def _show(example: Example, reader: Reader) -> Shown:
     def decode(end: int) -> str:
-        return reader.tokenizer.decode(example.tokens[:end], clean_up_tokenization_spaces=False)
+        text = reader.tokenizer.decode(example.tokens[:end], clean_up_tokenization_spaces=False)
+        return reader.task.shortened(text, reader.tokenizer)
 
-    text, trained, done = decode(len(example)), [], 0
+    text, trained, done = decode(len(example)) if example.supervised.any() else "", [], 0
     for is_trained, run in groupby(example.supervised.tolist()):
         start, done = done, done + len(list(run))
         if is_trained:  # from prefixes, since a part that is decoded alone can lose its space
             trained.append((len(decode(start).rstrip("\ufffd")), len(decode(done))))
     supervised = "".join(text[start:end] for start, end in trained)
     if not trained:  # the answer is no part of the text
-        text = decode(len(example.parts()[0]))
+        text = str(reader.task.shown_input(example, reader.tokenizer))
         supervised = reader.task.shown_answer(example, reader.tokenizer)
     return Shown(text, supervised, trained, len(example))

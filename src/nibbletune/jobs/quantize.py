@@ -17,6 +17,7 @@ from nibbletune.formats import file_names
 from nibbletune.formats.output import new_result
 from nibbletune.hf.loaded_models import dequantize_model as unpack
 from nibbletune.hf.loaded_models import quantize_loaded_model
+from nibbletune.hf.media_models import is_pipeline
 from nibbletune.hf.quant_config import as_quant_config
 from nibbletune.hf.quantizer import report_weights_left_in_float
 from nibbletune.hf.saving import make_saving_atomic, save_in_shards
@@ -105,6 +106,8 @@ def quantize_checkpoint(
             f"{model} is an adapter. Quantizing its merge would round much of the fine-tune away: "
             "keep it beside its base, or run `nibbletune merge` first if that is acceptable."
         )
+    if is_pipeline(source.config()):
+        raise NibbletuneError(f"{model} is a diffusers pipeline. It is quantized as it is loaded.")
     if (format := format and format.lower()) not in (None, "safetensors", "gguf"):
         raise NibbletuneError(f"format is safetensors or gguf, not '{format}'.")
     if format == "gguf" or (not format and str(quant).lower() in GGUF_TYPES):

@@ -77,7 +77,7 @@ def write(
         fan_in_fan_out=on_conv1d,
     )
     checksum = peft.write_adapter(stage, config, stored)
-    diffusers.write_lora_if_it_applies(stage, model, config, stored)
+    diffusers.write_lora_if_it_applies(stage, model, config, stored, adapter.start)
     record = run.RunRecord(
         base=base.seen_from(destination),
         own_base=adapter.own_base,
@@ -131,7 +131,7 @@ def read(
             check_base(model, record, folder, adapter, exact=check is BaseCheck.SAME_BYTES)
         if record and record.own_base:
             own_base.install(model, record, folder, allowed=not others)
-            adapter.own_base = True
+            adapter.own_base, adapter.start = True, own_base.start_in(folder)
         unpack_what_is_kept_whole(model, adapter)
     adapter.install(model, _separating_what_differs(model, adapter, values))
     return adapter

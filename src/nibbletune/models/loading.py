@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from nibbletune.errors import NibbletuneError
+from nibbletune.formats.run import QuantRecord
 from nibbletune.hf.loading import Quant, load_base
 from nibbletune.hf.quant_config import QuantConfig, as_quant_config
 from nibbletune.hf.saving import make_saving_atomic
@@ -18,6 +19,16 @@ def parse_quant(quant: object) -> Quant:
     if quant is None:
         return None
     return "none" if str(quant).lower() == "none" else as_quant_config(quant)
+
+
+def packing_of(trained: QuantRecord) -> QuantConfig:
+    return QuantConfig(
+        trained.type,
+        trained.block_size,
+        trained.double_quant,
+        skip_modules=trained.skip_modules,
+        layer_types=trained.layer_types,
+    )
 
 
 def load_source(
@@ -37,13 +48,7 @@ def load_source(
                 f"{source.adapter} corrects its own packed base, and is right on no other."
             )
     elif record and as_trained and (trained := record.quantization) and not trained.is_in_blocks:
-        quant = QuantConfig(
-            trained.type,
-            trained.block_size,
-            trained.double_quant,
-            skip_modules=trained.skip_modules,
-            layer_types=trained.layer_types,
-        )
+        quant = packing_of(trained)
     model, base = load_base(
         source.base,
         quant=quant,

@@ -18,18 +18,27 @@ from nibbletune.hf.saving import save_model
 from nibbletune.quant import layers
 from nibbletune.quant.model import hash_of, packed_hash, packed_layers
 
+_START_FILE = "start.safetensors"
+
 
 def write(model: Any, adapter: Adapter, folder: Path) -> None:
     """A whole checkpoint for a transformers model, and only the packed layers for any other."""
     folder.mkdir()
     if not isinstance(model, PreTrainedModel):
         save_file(bitsandbytes.write_layers(packed_layers(model)), folder / "model.safetensors")
+        if adapter.start:
+            save_file(adapter.start, folder / _START_FILE)
         return
     adapter.exchange_whole_tensors(model)
     try:
         save_model(model, folder, save_original_format=False)
     finally:
         adapter.exchange_whole_tensors(model)
+
+
+def start_in(folder: Path) -> dict[str, Any]:
+    """The adapter's first values, if its run kept them."""
+    return load_file(path) if (path := folder / run.BASE_FOLDER / _START_FILE).exists() else {}
 
 
 def share(earlier: Path, later: Path) -> bool:

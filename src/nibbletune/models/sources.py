@@ -20,6 +20,7 @@ from nibbletune.hf import downloads, loading
 from nibbletune.hf.classes import LABEL_HEADS, label_head_of, whole_architecture
 from nibbletune.hf.gguf_names import is_gguf
 from nibbletune.hf.hub import why_not_served
+from nibbletune.hf.media_models import reads_text, transcribes
 from nibbletune.hf.weight_files import stored_file
 from nibbletune.models.names import could_exist, require_model_name
 
@@ -72,6 +73,8 @@ class Source:
             own = self.adapter and stored_file(run.BaseRecord(source=str(self.adapter)), name)
             if file := own or stored_file(self.original, name):
                 shutil.copyfile(file, folder / name)
+        if not (reads_text(config := self.config()) or transcribes(config)):
+            return None
         try:
             tokenizer = self.tokenizer()
         except NibbletuneError as error:

@@ -91,6 +91,10 @@ class Objective(Layout, ABC):
         self.figures: dict[str, float] = {}  # of the latest step, for its line of metrics
         self.reference: Reference | None = None
 
+    @property
+    def takes_media(self) -> bool:
+        return not self.task
+
     def suits(self, data: DataSets) -> Fit:
         """SURE if the rows imply it, and POSSIBLE if it could be asked for."""
         return Fit.NO

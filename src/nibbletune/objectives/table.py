@@ -52,7 +52,9 @@ class Choosing:
     def kind_for(self, settings: Any) -> type[Objective]:
         """The one that the flags ask for, or the run's if the data allows, or the data's."""
         task, kinds = self.flags["task"], list(map(objective_named, OBJECTIVES))
-        writes = task.lower() == CausalLM.name if task else own_task(self.source) is CausalLM
+        writes = (
+            task.lower() if task else getattr(own_task(self.source), "name", "")
+        ) == CausalLM.name
         own = objective_named(self.trained.get("objective") or SUPERVISED)
         if settings.objective:
             chosen = objective_named(settings.objective)

@@ -14,9 +14,11 @@ from nibbletune.server.refusals import Refusal
 class Gate:
     """It reads the body, which the routes find in `request.state.body`."""
 
-    def __init__(self, app: ASGIApp, access: Access, open_paths: Collection[str]) -> None:
+    def __init__(
+        self, app: ASGIApp, access: Access, open_paths: Collection[str], most_bytes: int
+    ) -> None:
         self._app, self._access, self._open_paths = app, access, open_paths
-        self._under_way = 0
+        self._most_bytes, self._under_way = most_bytes, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -41,7 +43,7 @@ class Gate:
             )
         self._under_way += 1
         try:
-            request.state.body = await _body_of(request)
+            request.state.body = await _body_of(request, self._most_bytes)
             await self._answer_unless_left(request, send)
         finally:
             self._under_way -= 1
@@ -58,19 +60,19 @@ class Gate:
             leaving.cancel()
 
 
-async def _body_of(request: Request) -> bytes:
+async def _body_of(request: Request, most_bytes: int) -> bytes:
     body = bytearray()
-    _require_small(int(request.headers.get("content-length", 0)))
+    _require_small(int(request.headers.get("content-length", 0)), most_bytes)
     try:
         async with asyncio.timeout(limits.BODY_SECONDS):
             async for piece in request.stream():
                 body += piece
-                _require_small(len(body))
+                _require_small(len(body), most_bytes)
     except TimeoutError:
         raise Refusal(f"The body took over {limits.BODY_SECONDS} seconds to come.", 408) from None
     return bytes(body)
 
 
-def _require_small(size: int) -> None:
-    if size > limits.BODY_BYTES:
-        raise Refusal(f"The body is over the limit of {limits.BODY_BYTES:,} bytes.", 413)
+def _require_small(size: int, most_bytes: int) -> None:
+    if size > most_bytes:
+        raise Refusal(f"The body is over the limit of {most_bytes:,} bytes.", 413)

@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from nibbletune.data.answers import Answers
 from nibbletune.data.chat import ChatFormat
+from nibbletune.data.image_turns import PARTS, with_images
+from nibbletune.data.media import media_of
+from nibbletune.data.media.shelf import keeping_nothing
 from nibbletune.data.messages import Message, Tool, Turns
 from nibbletune.decoding.limits import room_after
 from nibbletune.decoding.sampling import Sampling
@@ -37,9 +40,16 @@ class Asked:
 
 class Prompts:
     def __init__(
-        self, task: WritingTask, config: Any, tokenizer: Any, taught: Prompting, stops: list[int]
+        self,
+        task: WritingTask,
+        model: Any,
+        config: Any,
+        tokenizer: Any,
+        taught: Prompting,
+        stops: list[int],
     ) -> None:
         self._task, self._config, self._tokenizer = task, config, tokenizer
+        self._images_of = partial(task.images_of, model)
         self._taught, self._stops = taught, stops
         self.context = context_length(config) or limits.CONTEXT
         self.has_turns = task.has_turns and bool(tokenizer.chat_template)
@@ -58,6 +68,8 @@ class Prompts:
             )
         self._require_short(sum(len(turn["content"]) for turn in turns), "messages")
         prompt = self._task.prompt_tokens(turns, tools, self._tokenizer, self._taught)
+        with keeping_nothing():
+            extras = self._task.prompt_extras(turns, self._tokenizer, self._taught)
         lead = self._answers.lead(turns, tools) if self.has_turns else ""
         lead = lead if lead.strip() else ""
         reading, opening, schema = self._expected(body, tools)
@@ -76,6 +88,7 @@ class Prompts:
                 Text(self._tokenizer, body.stop, lead, keep_special=reading.form is not None),
                 _sampling(body, choice),
                 None if schema is None else self._schemas.constraint(schema),
+                partial(self._images_of, extras, prompt),
             )
             for choice in range(body.n)
         ]
@@ -115,7 +128,8 @@ class Prompts:
         self._require_room(prompt, "rows")
         keep_special = bool(extras.get("has_tools"))
         text = Text(self._tokenizer, lead=extras.get("lead", ""), keep_special=keep_special)
-        return Question(prompt, self._limit(prompt, wanted), self._stops, text)
+        images = partial(self._images_of, extras, prompt)
+        return Question(prompt, self._limit(prompt, wanted), self._stops, text, images=images)
 
     def _tools(self, body: ChatBody) -> list[Tool]:
         if any(tool.get("type", "function") != "function" for tool in body.tools):
@@ -129,12 +143,15 @@ class Prompts:
 
     def _turns(self, messages: list[Message], tools: list[Tool]) -> list[Message]:
         parts = (p for m in messages if isinstance(m.get("content"), list) for p in m["content"])
+        sees = self._task.has_media
         for kind in (part.get("type", "text") for part in parts if isinstance(part, dict)):
-            if kind not in ("text", "refusal"):
-                raise Refusal(f"Only text is supported, not '{kind!s:.40}'.", param="messages")
-        reader = Turns(log.debug, self._taught.legacy)
+            if kind not in ("text", "refusal", *PARTS * sees):
+                taken = "text and images are" if sees else "text is"
+                raise Refusal(f"Only {taken} supported, not '{kind!s:.40}'.", param="messages")
+        inline = partial(media_of, kind="image", folder=None)
+        reader = Turns(log.debug, self._taught.legacy, inline if sees else None)
         try:
-            turns = reader.conversation(reader.messages(messages, tools))
+            turns = with_images(reader.conversation(reader.messages(messages, tools)), [])
         except NibbletuneError as error:
             raise Refusal(f"'messages': {error}", param="messages") from None
         if turns[-1]["role"] not in ("user", "tool"):

@@ -49,7 +49,8 @@ def application(served: list[Served], worker: Worker, checker: Executor, access:
         Route("/v1/embeddings", routes.embeddings, methods=["POST"]),
         Route("/predict", routes.predict, methods=["POST"]),
     ]
-    gate = Middleware(Gate, access, {route.path for route in without_key})
+    most_bytes = limits.BODY_BYTES_WITH_MEDIA if served[0].task.has_media else limits.BODY_BYTES
+    gate = Middleware(Gate, access, {route.path for route in without_key}, most_bytes)
     return Starlette(routes=table, middleware=[gate], exception_handlers={HTTPException: _no_route})
 
 

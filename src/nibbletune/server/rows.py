@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from nibbletune.data.columns import Columns, NoSuchColumns, key_of
 from nibbletune.data.examples import Example
+from nibbletune.data.media.shelf import keeping_nothing
 from nibbletune.data.records import Record, Skipped
 from nibbletune.data.row_encoder import Skip
 from nibbletune.data.sources import name_of
@@ -33,7 +34,8 @@ class Rows:
             raise Refusal(f"A row already has '{taken}'. Rename or remove it.", param="rows")
         data = _DataSet(rows)
         try:
-            return [self._row(place, record) for place, record in self._reader.records(data)]
+            with keeping_nothing():
+                return [self._row(place, record) for place, record in self._reader.records(data)]
         except NibbletuneError as error:
             message = str(error).removeprefix(f"{name_of(data)}, ")
             if isinstance(error, NoSuchColumns):  # its advice is about the command's flags
@@ -62,6 +64,7 @@ class _DataSet:
 
     rows: list[dict[str, Any]]
     column_names = features = None
+    may_name_files = False
 
     def with_format(self, kind: None) -> Self:
         return self

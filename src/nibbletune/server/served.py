@@ -22,7 +22,7 @@ from nibbletune.models.taught import prompting_of
 from nibbletune.server.prompts import Prompts
 from nibbletune.server.rows import Rows
 from nibbletune.tasks.embed import Embed
-from nibbletune.tasks.table import own_task, require_trained
+from nibbletune.tasks.table import own_task, require_trained, tasks_for
 from nibbletune.tasks.task import Prediction, Predictor, Task
 from nibbletune.tasks.writing import WritingTask
 
@@ -70,7 +70,14 @@ class _Predictors(ExitStack):
 def opened(given: str, quant: Any, device: str, dtype: str, matmul: str) -> Iterator[list[Served]]:
     """The model, and then its base if it has an adapter."""
     source, matmul = resolve(given), parse_matmul(matmul)
-    task = require_trained(own_task(source) or Embed, source)  # a bare encoder gives vectors
+    tasks = tasks_for(source)
+    bare = tasks.get(Embed.name) or next(iter(tasks.values()))  # a bare encoder gives vectors
+    task = require_trained(own_task(source) or bare, source)
+    if task.draws:
+        raise NibbletuneError(f"{given} is {task.noun}. Use `nibbletune generate` or `predict`.")
+    if isinstance(task, WritingTask):
+        with suppress(NibbletuneError):  # it is then served for text alone
+            task.expect_images()
     load, rows = Loader.of(task, device, dtype), Rows(source, task)
     names = {False: (_short(given), given)}  # by whether it is the base
     if source.adapter and task.head not in LABEL_HEADS:  # the base's head would be untrained
@@ -85,8 +92,9 @@ def opened(given: str, quant: Any, device: str, dtype: str, matmul: str) -> Iter
                 asked, own = _as_base(source, task, rows) if is_base else (source, rows)
                 with model.disable_adapter() if is_base else nullcontext():
                     stops = stop_tokens(model, own.tokenizer)
-                taught = prompting_of(asked, own.tokenizer)
-                prompts = Prompts(task, source.config(), own.tokenizer, taught, stops)
+                size = {"image_size": prompting_of(source, rows.tokenizer).image_size}
+                taught = prompting_of(asked, own.tokenizer).model_copy(update=size)
+                prompts = Prompts(task, model, source.config(), own.tokenizer, taught, stops)
                 engine = stack.enter_context(Engine.open(model, matmul, is_base))
                 served.append(Writer(*name, task, own, prompts, engine))
             if prompting_of(source, rows.tokenizer).system:

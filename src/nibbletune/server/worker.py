@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
 from nibbletune import devices
-from nibbletune.decoding.answer import Answer
+from nibbletune.decoding.answer import Answer, Images
 from nibbletune.decoding.engine import Engine
 from nibbletune.decoding.sampling import Sampling
 from nibbletune.decoding.schema import Constraint
@@ -32,6 +32,7 @@ class Question:
     text: Text
     sampling: Sampling = field(default_factory=Sampling)
     constraint: Constraint | None = None
+    images: Callable[[], Images | None] = lambda: None
 
 
 class Piece(NamedTuple):
@@ -140,6 +141,7 @@ def _answer(place: int, question: Question, post: _Post) -> Answer:
         question.constraint,
         on_token,
         on_end,
+        question.images(),
     )
     return answer
 

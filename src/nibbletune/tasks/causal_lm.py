@@ -91,7 +91,7 @@ class CausalLM(WritingTask):
         for is_trained, run in groupby(example.supervised.tolist()):
             start, done = done, done + len(list(run))
             if is_trained and start > 1:
-                found.append(Answered(tokens[:start], tokens[start:done]))
+                found.append(Answered(tokens[:start], tokens[start:done], None, example.extras))
         return found
 
     def logits(self, model: Any, example: Example) -> torch.Tensor:

@@ -86,7 +86,16 @@ class Classify(HeadTask):
         """A stored classifier keeps its own labels."""
         if cls.stored_in(source):
             return cls.as_stored(source)
-        written, several = _labels_in(data)
+        return cls.with_new_head(data)
+
+    @classmethod
+    def labels_in(cls, data: DataSets) -> tuple[Counter[str], bool]:
+        """Each label as it is written, with its count, and whether a row can have several."""
+        return _labels_in(data, cls.columns(data.columns, legacy=data.legacy))
+
+    @classmethod
+    def with_new_head(cls, data: DataSets) -> Self:
+        written, several = cls.labels_in(data)
         classes = Classes.of(written, legacy=data.legacy)
         if len(classes) < 2:
             raise NibbletuneError(
@@ -232,10 +241,9 @@ def _class_of(example: Example) -> int:
     return example.extras["label"] if example.label is None else example.label
 
 
-def _labels_in(data: DataSets) -> tuple[Counter[str], bool]:
-    """Each label as it is written, with its count, and whether a row can have several."""
+def _labels_in(data: DataSets, columns: Columns) -> tuple[Counter[str], bool]:
     texts, lists, plural = Counter[str](), Counter[tuple[str, ...]](), False
-    for place, row in data.fields(Classify.columns(data.columns, legacy=data.legacy)):
+    for place, row in data.fields(columns):
         name, value = answer_of(row)
         try:
             items = None if data.legacy and isinstance(value, str) else items_of(value, name)
@@ -273,6 +281,19 @@ class _Encoder(TextEncoder):
         self, tokenizer: Any, max_length: int, prompting: Prompting, task: Classify
     ) -> None:
         super().__init__(tokenizer, max_length, prompting)
+        self._labels = LabelReader(task)
+
+    def answered(self, draft: Draft, name: str, value: Any) -> Draft:
+        return self._labels.answered(draft, name, value)
+
+    def describe(self, rest: Iterable[Record]) -> list[str]:
+        return self._labels.describe(rest)
+
+
+class LabelReader:
+    """Reads each row's labels, and counts them."""
+
+    def __init__(self, task: Classify) -> None:
         self._classes, self._several, self._written = task.classes, task.several, Counter[str]()
 
     def answered(self, draft: Draft, name: str, value: Any) -> Draft:

@@ -2,9 +2,30 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
+from nibbletune.data.media import Kind, Media
+
 _MOST_MISTAKES = 10
+
+
+class Shown(str):
+    """A text, and pictures that the report shows with it."""
+
+    pictures: Sequence[Any] = ()
+
+    @classmethod
+    def with_pictures(cls, text: str, pictures: Sequence[Any]) -> "Shown":
+        shown = cls(text)
+        shown.pictures = pictures
+        return shown
+
+    @classmethod
+    def of(cls, media: Media, kind: Kind) -> "Shown":
+        """A report may be shared, so it names no folder beyond the file's own."""
+        name = "/".join(media.source.parts[-2:]) if isinstance(media.source, Path) else media.name
+        return cls.with_pictures(name, [media] * (kind == "image"))
 
 
 @dataclass(frozen=True)

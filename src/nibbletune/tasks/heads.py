@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
 from nibbletune import devices
+from nibbletune.adapters.config import TaskType
 from nibbletune.data.examples import Example, Examples
 from nibbletune.decoding.style import Style
 from nibbletune.models.sources import Source
@@ -22,6 +23,7 @@ _ROWS_FOR_SHARES = 2000
 
 
 class HeadTask(Task):
+    head: ClassVar[TaskType]
     is_new = False  # whether this run makes the head
 
     @abstractmethod
@@ -63,7 +65,8 @@ class HeadTask(Task):
             bias.copy_(logits(list(examples.spread(_ROWS_FOR_SHARES))))
 
     def before_adapter(self, model: Any, tokenizer: Any, *, new_pad: bool) -> None:
-        choose_padding(model, tokenizer, is_new=new_pad)
+        if self.has_words:
+            choose_padding(model, tokenizer, is_new=new_pad)
 
     @contextmanager
     def runner(self, model: Any) -> Iterator["HeadRunner"]:
@@ -90,7 +93,7 @@ class HeadTask(Task):
         with self.runner(model) as runner:
             outcomes = [runner.judge([example])[1][0] for example in examples]
         return [
-            self._shown_outcome(outcome, example, tokenizer, tokenizer.decode(example.tokens))
+            self._shown_outcome(outcome, example, tokenizer, self.shown_input(example, tokenizer))
             for outcome, example in zip(outcomes, examples, strict=True)
         ]
 
@@ -98,8 +101,12 @@ class HeadTask(Task):
         self, outcomes: Sequence[Outcome], examples: Examples, tokenizer: Any
     ) -> Iterator[Finding]:
         def shown(index: int) -> Sequence[str]:
-            text = tokenizer.decode(examples[index].tokens, skip_special_tokens=True)
-            return self._shown_outcome(outcomes[index], examples[index], tokenizer, text)
+            example = examples[index]
+            if self.has_words:
+                text = tokenizer.decode(example.tokens, skip_special_tokens=True)
+            else:
+                text = self.shown_input(example, tokenizer)
+            return self._shown_outcome(outcomes[index], example, tokenizer, text)
 
         yield from worst_mistakes(outcomes, shown)
 

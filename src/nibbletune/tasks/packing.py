@@ -1,9 +1,10 @@
 """A step's examples into passes through the model."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ class Pack:
     targets: torch.Tensor
     # For each supervised token of each sequence, its index in those two. None if they are in order.
     order: torch.Tensor | None
+    run: Callable[[], Any] | None = None  # the model on it, if that needs more than the tokens
 
     @classmethod
     def of(cls, sequences: Sequence[Example], device: torch.device, *, share: bool) -> "Pack":

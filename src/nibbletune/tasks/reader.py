@@ -1,5 +1,6 @@
 """A job's data, checked against the model before any weight is loaded."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import date
@@ -9,15 +10,17 @@ from typing import Any
 from nibbletune.data.columns import Columns
 from nibbletune.data.encoding import SEPARATOR, NeedsSeparator, NeedsTemplate
 from nibbletune.data.examples import Examples, Store
+from nibbletune.data.media import NO_COLUMN
 from nibbletune.data.preparation import Tally, prepare
 from nibbletune.data.records import Records
 from nibbletune.data.row_encoder import RowEncoder
 from nibbletune.data.templates import ALPACA_INPUT, ALPACA_TEMPLATE, PLAIN, template_for
 from nibbletune.errors import NibbletuneError, log, muted
-from nibbletune.formats.prompting import Prompting
+from nibbletune.formats.prompting import MEDIA_OPTIONS, Prompting
 from nibbletune.models.sources import Source
 from nibbletune.models.taught import prompting_of
 from nibbletune.progress import say
+from nibbletune.settings import IMAGE_SIZES
 from nibbletune.tasks.task import Task
 
 _LABELS = {"label", "labels", "category", "score"}
@@ -41,6 +44,10 @@ class Data:
 
 class Layout:
     """How rows become examples. This is the task's own way, and an objective may have another."""
+
+    @property
+    def takes_media(self) -> bool:
+        return True
 
     def records(self, data: Any, columns: Columns, **options: Any) -> Records:
         return Records(data, columns, **options)
@@ -75,9 +82,15 @@ class Reader:
         *,
         encoding: str | None = None,
         as_taught: bool = False,
+        media: Mapping[str, Any] | None = None,
     ) -> "Reader":
-        """A run passes its columns and separator on; with `as_taught`, all that it remembers."""
+        """A run passes its columns and separator on; with `as_taught`, all that it remembers.
+
+        `media` holds the user's MEDIA_OPTIONS.
+        """
         config, tokenizer = source.config(), task.tokenizer(source)
+        if special_tokens and not task.has_words:
+            raise NibbletuneError(f"--special-tokens is not for {task.noun}.")
         for role, given in (special_tokens or {}).items():
             if role.startswith("additional"):
                 tokenizer.add_tokens(given, special_tokens="special" in role)
@@ -90,7 +103,9 @@ class Reader:
             raise NibbletuneError(
                 f"--max-length {max_length} is more than the model's {context} positions."
             )
-        task.columns(columns)  # it refuses names that it has no use for
+        reads_media = task.columns(columns).media_kind  # it refuses names that it has no use for
+        if columns.media and columns.media.lower() != NO_COLUMN and not reads_media:
+            raise NibbletuneError(f"--media-column is not for {task.noun} that reads text alone.")
         if template and not task.has_turns:
             raise NibbletuneError(f"--template is for a language model, not for {task.noun}.")
         if template:
@@ -102,14 +117,15 @@ class Reader:
         )
         words = None if source.adapter else getattr(config.get_text_config(), "vocab_size", None)
         taught = prompting_of(source, tokenizer)
-        if columns.named or not task.stored_in(source):
+        if columns.names() or not task.stored_in(source):
             # A classifier that is told of one column still remembers its others.
-            kept = taught.columns if task.stored_in(source) and "label" in taught.columns else {}
+            keeps = "label" in taught.columns or not columns.named
+            kept = taught.columns if task.stored_in(source) and keeps else {}
             taught = taught.model_copy(update={"columns": kept | columns.names()})
         if not as_taught:
-            taught = Prompting(
-                today=date.today(), separator=taught.separator, columns=taught.columns
-            )
+            passed_on = taught.model_dump(include={"separator", "columns", *task.options})
+            taught = Prompting(today=date.today(), **passed_on)
+        taught = with_options(task, taught, media or {}, tokenizer)
         return cls(tokenizer, words, length, columns, task, taught, encoding=encoding)
 
     def read(
@@ -123,7 +139,7 @@ class Reader:
     ) -> Data:
         """Gives the tokenizer the default chat template, if the data needs one and it has none."""
         chosen = [self._columns_for(each, held_out=held_out) for each in data]
-        named = next((columns.names() for columns in chosen if columns.named), {})
+        named = next((columns.names() for columns in chosen if columns.names()), {})
         asking, read = self.asking.model_copy(update={"columns": named}), None
         while read is None:  # from the start again, since the rows before change too
             records = [
@@ -153,6 +169,8 @@ class Reader:
             say(tally.summary())
             if self.task.has_turns and "text" in tally.used and _LABELS & {*tally.unused}:
                 log.warning("This is a language model, so it learns no label. See --task classify.")
+            if {"image", "images", "audio"} & {*tally.unused} and not self.columns.media:
+                log.warning(f"The images or sounds of {tally.name} are not used, only its text.")
         return read
 
     def records(self, data: Any) -> Records:
@@ -183,6 +201,20 @@ class Reader:
     def _records(self, data: Any, columns: Columns, *, held_out: bool) -> Records:
         legacy = self.asking.legacy
         columns = self.task.columns(columns, legacy=legacy)
+        if not self.layout.takes_media:
+            columns = replace(columns, media_kind=None)
         return self.layout.records(
             data, columns, held_out=held_out, encoding=self.encoding, legacy=legacy
         )
+
+
+def with_options(
+    task: Task, taught: Prompting, flags: Mapping[str, Any], tokenizer: Any
+) -> Prompting:
+    """The user's MEDIA_OPTIONS take the place of those that the model remembers."""
+    given = {name: flags[name] for name in MEDIA_OPTIONS if flags.get(name) is not None}
+    if refused := [name.replace("_", "-") for name in given if name not in task.options]:
+        raise NibbletuneError(f"--{refused[0]} is not for {task.noun} of this kind.")
+    if given.get("image_size", IMAGE_SIZES[0]) not in IMAGE_SIZES:
+        raise NibbletuneError(f"--image-size is from {IMAGE_SIZES[0]} to {IMAGE_SIZES[-1]} pixels.")
+    return task.completed(taught.model_copy(update=given), tokenizer)

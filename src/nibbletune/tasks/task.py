@@ -1,7 +1,7 @@
 """What the jobs and the loop know of a task. docs/architecture.md says how to add one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -10,16 +10,20 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 
-from nibbletune.adapters.config import TaskType
+from nibbletune.adapters.config import AdapterConfig, TaskType
 from nibbletune.data.columns import Columns
 from nibbletune.data.data_sets import DataSets
 from nibbletune.data.examples import Example, Examples
 from nibbletune.data.row_encoder import RowEncoder
 from nibbletune.decoding.style import Style
 from nibbletune.formats.prompting import Prompting
-from nibbletune.hf.loading import context_length
+from nibbletune.hf.activations import Activations
+from nibbletune.hf.loading import Quant, context_length
+from nibbletune.hf.media_models import reads_text
+from nibbletune.hf.saving import save_in_shards
 from nibbletune.kernels.buffers import Pool
 from nibbletune.models.sources import Source
+from nibbletune.models.towers import sparing_towers
 from nibbletune.settings import DEFAULT_MAX_LENGTH
 from nibbletune.tasks.findings import Finding
 
@@ -101,13 +105,24 @@ class Task(ABC):
 
     name: ClassVar[str]
     noun: ClassVar[str]  # what a model of this task is, for messages
-    head: ClassVar[TaskType]
+    head: ClassVar[TaskType | None]
     pipeline_tag: ClassVar[str]  # the Hub's name for the task
     objective: ClassVar[str] = "supervised"
     dtype: ClassVar[str] = "auto"  # what --dtype auto means
     has_turns: ClassVar[bool] = False  # whether a chat template lays its rows out
     defaults: ClassVar[dict[str, Any]] = {}  # for the model's config, whatever the data
     untargeted: ClassVar[str | None] = None  # a pattern for the layers that the task never runs
+    options: ClassVar[tuple[str, ...]] = ()  # those of MEDIA_OPTIONS that it takes
+    has_words: ClassVar[bool] = True  # whether the model has a vocabulary
+    has_perplexity: ClassVar[bool] = True  # whether the loss is one of predicting the data
+    scores_by_writing: ClassVar[bool] = False  # whether its metrics always need --generate's work
+    draws: ClassVar[bool] = False  # whether its predictions are pictures
+    has_media = False  # whether the data has images or sound
+
+    @classmethod
+    def takes(cls, config: Any) -> bool:
+        """Whether the model is of a kind that the task can use at all."""
+        return reads_text(config)
 
     @classmethod
     @abstractmethod
@@ -160,13 +175,26 @@ class Task(ABC):
     def shown_answer(self, example: Example, tokenizer: Any) -> str:
         """What `preview` shows as the target, unless tokens of the text are supervised."""
 
+    def shown_input(self, example: Example, tokenizer: Any) -> str:
+        """For `preview` and the report."""
+        tokens = example.parts()[0].tokens
+        return tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+    def shortened(self, text: str, tokenizer: Any) -> str:
+        """An example's text without what would only fill the screen."""
+        return text
+
+    def completed(self, prompting: Prompting, tokenizer: Any) -> Prompting:
+        """With its `options` checked, and with any that the task chooses for itself."""
+        return prompting
+
     def tokenizer(self, source: Source) -> Any:
         """Also the place to refuse a model."""
         return source.tokenizer()
 
     def longest_input(self, config: Any, tokenizer: Any) -> int | None:
         """RoBERTa has two positions more than it can use, which only its tokenizer knows."""
-        context = context_length(config)
+        context = context_length(config) if self.has_words else None
         return context and min(context, tokenizer.model_max_length)
 
     def usual_length(self, *, predicting: bool) -> int:
@@ -176,6 +204,23 @@ class Task(ABC):
     def applied_to(self, source: Source, *, training: bool = False) -> Source:
         """What loads as this task's model."""
         return replace(source, head=self.head)
+
+    def planned(self, skeleton: Any, quant: Quant, adapter: AdapterConfig) -> Quant:
+        """May change a new run's adapter, and returns how its base is to be quantized."""
+        return sparing_towers(skeleton, quant, adapter, has_images=self.has_media)
+
+    def activations(self, skeleton: Any, example: Example) -> Activations | None:
+        """For the memory plan, if the widths of the model's layers do not tell."""
+        return None
+
+    def placeholders(self) -> set[int]:
+        """Tokens whose embeddings the model replaces, so that they need no training."""
+        return set()
+
+    def before_loading(  # noqa: B027
+        self, examples: Iterable[Example], device: torch.device, dtype: torch.dtype
+    ) -> None:
+        """Work that needs other models, which must leave memory before this one comes."""
 
     def before_adapter(self, model: Any, tokenizer: Any, *, new_pad: bool) -> None:  # noqa: B027
         """For a model that training has just loaded."""
@@ -210,6 +255,11 @@ class Task(ABC):
     def logits(self, model: Any, example: Example) -> torch.Tensor:
         """One row for each choice that the model makes."""
         raise NotImplementedError
+
+    def save_merged(self, model: Any, source: Source, folder: Path) -> None:
+        tokenizer = source.copy_preprocessing_to(folder)
+        self.export(model, source, tokenizer, folder)
+        save_in_shards(model, folder)
 
     def export(self, model: Any, source: Source, tokenizer: Any, folder: Path) -> None:  # noqa: B027
         """Before a whole model is saved in `folder`: whatever other programs need to use it."""

@@ -77,7 +77,9 @@ class SummedLoss(Runner):
 
     def _head_inputs(self, pack: Pack) -> torch.Tensor:
         """Or the logits themselves, if the model changes them in its own way."""
-        if self.tokens_per_pass:
+        if pack.run:
+            run = pack.run
+        elif self.tokens_per_pass:
             run = partial(run_packed, self.model, pack.tokens, pack.lengths, pack.shared)
         else:
             run = partial(probes.run_alone, self.model, pack.tokens)

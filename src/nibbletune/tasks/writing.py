@@ -1,15 +1,15 @@
 """What the tasks share whose model writes its answer."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from nibbletune.data.chat import stop_token_ids
 from nibbletune.data.examples import Example, Examples
 from nibbletune.data.messages import Message, Tool
-from nibbletune.decoding.answer import Answer
+from nibbletune.decoding.answer import Answer, Images
 from nibbletune.decoding.engine import Engine
 from nibbletune.decoding.limits import room_after, stop_tokens
 from nibbletune.decoding.schema import Schemas
@@ -27,9 +27,12 @@ class Answered(NamedTuple):
     prompt: list[int]
     answer: list[int]
     text: str | None = None  # the answer as the data has it, where its tokens lose something
+    extras: Mapping[str, Any] = {}  # its example's
 
 
 class WritingTask(Task):
+    sees: ClassVar[bool] = False  # whether a prompt may have images
+
     @abstractmethod
     def prompt_tokens(
         self, turns: list[Message], tools: Sequence[Tool], tokenizer: Any, prompting: Prompting
@@ -39,6 +42,21 @@ class WritingTask(Task):
     @abstractmethod
     def exchanges(self, example: Example) -> list[Answered]:
         """Each answer, with all that comes before it. Plain text has none."""
+
+    def prompt_extras(
+        self, turns: list[Message], tokenizer: Any, prompting: Prompting
+    ) -> dict[str, Any]:
+        """What `images_of` needs to know of that prompt."""
+        return {}
+
+    def expect_images(self) -> None:
+        """Before the model is loaded, if later prompts may have any."""
+
+    def images_of(self, model: Any, extras: Mapping[str, Any], prompt: list[int]) -> Images | None:
+        return None
+
+    def shown_prompt(self, prompt: list[int], extras: Mapping[str, Any], tokenizer: Any) -> str:
+        return tokenizer.decode(prompt)
 
     def require_usable(self, model: Any) -> None:
         """Before the model is asked."""
@@ -71,6 +89,7 @@ class WritingTask(Task):
                     style.sampling,
                     None if style.schema is None else schemas.constraint(style.schema),
                     text.meets_a_stop if style.stop else None,
+                    images=self.images_of(model, extras, prompt),
                 )
                 begun[answer] = place, text
                 return answer
@@ -94,16 +113,17 @@ class WritingTask(Task):
         def shown(tokens: list[int]) -> str:
             return tokenizer.decode(tokens[:_TOKENS_SHOWN]) + " …" * (len(tokens) > _TOKENS_SHOWN)
 
-        expected, stops = dict[Answer, list[int]](), stop_tokens(model, tokenizer)
+        asked, stops = dict[Answer, tuple[str, str]](), stop_tokens(model, tokenizer)
         for example in examples:
             tokens, opening = example.tokens.tolist(), min(_OPENING_OF_A_TEXT, len(example) // 2)
             whole_text = Answered(tokens[:opening], tokens[opening:])
-            prompt, answer, _ = next(iter(self.exchanges(example)), whole_text)
+            prompt, answer, _, extras = next(iter(self.exchanges(example)), whole_text)
             limit = room_after(model.config, len(prompt), _TOKENS_SHOWN + 1)
-            expected[Answer(prompt, limit, stops)] = answer
+            begun = Answer(prompt, limit, stops, images=self.images_of(model, extras, prompt))
+            asked[begun] = self.shown_prompt(prompt, extras, tokenizer), shown(answer)
         with Engine.open(model) as engine:
-            written = {each: str(each.error or shown(each.tokens)) for each in engine.run(expected)}
-        return [(tokenizer.decode(a.prompt), shown(expected[a]), written[a]) for a in expected]
+            written = {each: str(each.error or shown(each.tokens)) for each in engine.run(asked)}
+        return [(*asked[answer], written[answer]) for answer in asked]
 
     @property
     def has_odds(self) -> bool:

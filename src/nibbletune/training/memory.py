@@ -9,7 +9,9 @@ from torch import nn
 from nibbletune import devices
 from nibbletune.data.examples import Example
 from nibbletune.hf import vocabulary
+from nibbletune.hf.activations import Activations
 from nibbletune.hf.recomputation import repeated_layers
+from nibbletune.hf.towers import output_head
 from nibbletune.quant.experts import OpenExperts, fused_parameters
 from nibbletune.quant.layers import is_linear, weight_of
 from nibbletune.quant.model import float_layers
@@ -19,6 +21,7 @@ _FEWEST_TOKENS = 128
 _UNPACKING_IN_TOKENS = 40  # a pass costs as much as this many more tokens would
 _FORWARD_SHARE = 0.48  # of a step's time
 _LAYERS_AT_WORK = 1.5  # gradients and temporaries, in units of what one layer keeps
+_RESULTS_AT_WORK = 3  # of a layer outside the blocks
 _HEAD_BYTES_PER_TOKEN = 40_000  # slices of the logits
 _SLACK = 200 << 20  # the allocator's, and code that a step is the first to load
 _MARGIN = 1.03  # the gaps in the heap and the kernels' own buffers grow with the model
@@ -73,13 +76,14 @@ class Needs:
         largest_step: int,
         on_disk: int = 0,
         packed_tables: bool = False,
+        activations: Activations | None = None,
     ) -> "Needs":
         """From a model with no weights, whose linear layers and experts will have `bits` each.
 
         `on_disk` counts the weights that leave memory once they are loaded. With `packed_tables`,
-        the embeddings and the head have those bits too.
+        the embeddings and the head have those bits too. `activations` are of the longest example.
         """
-        head = skeleton.get_output_embeddings()
+        head = output_head(skeleton)
         linear = [layer for layer in float_layers(skeleton).values() if layer is not head]
         stacks = [weight_of(layer) for layer in float_layers(skeleton, ["experts"]).values()]
         weights = [*map(weight_of, linear), *stacks, *fused_parameters(skeleton).values()]
@@ -92,6 +96,20 @@ class Needs:
         fixed = loaded + 12 * trainable - on_disk * dtype.itemsize
 
         layers = repeated_layers(skeleton) or [skeleton]
+        if activations:
+            blocks, between, largest = activations
+            # Blocks differ in size, and the plan counts on those of the mean size.
+            fixed += (_LAYERS_AT_WORK * max(blocks) + _RESULTS_AT_WORK * largest) * dtype.itemsize
+            unit = dtype.itemsize / len(layers) / longest
+            return cls(
+                fixed,
+                len(layers),
+                sum(blocks) * unit,
+                between * unit,
+                longest,
+                largest_step,
+                loaded,
+            )
         width = _table_shape(skeleton)[1]
         outputs = sum(_output_width(module) for layer in layers for module in layer.modules())
         chosen = getattr(skeleton.config, "num_experts_per_tok", 1)

@@ -23,7 +23,7 @@ from nibbletune.objectives.objective import Objective
 from nibbletune.processes import processes_on_this_machine
 from nibbletune.progress import say
 from nibbletune.settings import DEFAULT_BATCH_SIZE, TrainConfig
-from nibbletune.tasks.task import Runner
+from nibbletune.tasks.task import Runner, Task
 from nibbletune.training.memory import Needs, Plan, in_gb, pass_sizes
 from nibbletune.training.placement import Placement
 from nibbletune.training.word_tables import movable_embedding
@@ -41,16 +41,27 @@ class Planner:
         examples: Examples,
         progress: Progress,
         objective: Objective,
+        task: Task,
     ) -> None:
         """Says the estimate, or refuses."""
         self._config, self._place, self._model = config, place, model
         self._examples, self._progress = examples, progress
+        self._task, self._activations, skeleton = task, None, model.skeleton
+        try:
+            longest = examples[int(examples.lengths.argmax())]
+            self._activations = skeleton and task.activations(skeleton, longest)
+        except (RuntimeError, NotImplementedError) as error:  # some models look at their values
+            log.warning(
+                f"There is no memory plan, since the model needs its weights to run: {error}"
+            )
+            skeleton = None
         self._demands, self._has_reference = objective.demands(examples), objective.needs_reference
         self._shared = self._demands.shared * (self._demands.shared >= _LONG_BEGINNING)
+        self._shared *= not task.has_media
         self._limit = min(place.processes.gathered(config.max_memory or _own_limit(place.device)))
         self._sizes = pass_sizes(devices.tokens_per_pass(place.dtype, place.device))
         self._in_use = max(place.processes.gathered(devices.memory_in_use(place.device)))
-        self._needs = self._estimate(place.dtype, _bits(model)) if model.skeleton else None
+        self._needs = self._estimate(place.dtype, _bits(model)) if skeleton else None
         if self._needs and config.max_steps != 0:
             plan = self._choose(self._needs)
             if plan.peak > self._limit:
@@ -69,7 +80,7 @@ class Planner:
             return
         plan = estimated = self._choose(self._needs)
         worst = replace(self._needs, kept=self._needs.kept * _WORST_SURPRISE)
-        if worst.plan(plan.tokens_per_pass, 0).peak > self._limit:
+        if not self._activations and worst.plan(plan.tokens_per_pass, 0).peak > self._limit:
             plan = self._choose(self._agreed(self._needs.measured(runner, self._examples[0])))
             if plan.slowness != estimated.slowness:
                 say(f"{plan.describe(self._limit)}, as measured")
@@ -106,7 +117,7 @@ class Planner:
         step = int(fullest.sum()) if demands.samples else self._config.batch_tokens
         if self._config.shard:
             bits = (bits or 8 * dtype.itemsize) / self._place.processes.world_size
-        table = movable_embedding(self._model.skeleton)
+        table = movable_embedding(self._model.skeleton) if self._task.has_words else None
         leaves = self._place.device == devices.CPU and not self._config.shard
         needs = Needs.estimate(
             self._model.skeleton,
@@ -118,6 +129,7 @@ class Planner:
             largest_step=(step or int(fullest.sum())) * (demands.samples or 1),
             on_disk=table.weight.numel() if table and leaves else 0,
             packed_tables=is_gguf(self._model.source.base) and not self._model.quant,
+            activations=self._activations,
         )
         # The reference, and the live values while it stands in for them.
         others = 8.0 * self._model.trainable * self._has_reference
@@ -138,7 +150,9 @@ class Planner:
 
         remedies = []
         shorter = (1 << power for power in range(needs.longest.bit_length(), 5, -1))
-        if length := next((n for n in shorter if fits(replace(needs, longest=n))), None):
+        if self._task.has_media:
+            remedies += ["a smaller --image-size"] * ("image_size" in self._task.options)
+        elif length := next((n for n in shorter if fits(replace(needs, longest=n))), None):
             flag = "--max-new-tokens" if self._demands.samples else "--max-length"
             prompts = needs.longest - self._demands.new_tokens if self._demands.samples else 0
             remedies += [f"{flag} {length - prompts}"] * (length > prompts)

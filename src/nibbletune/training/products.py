@@ -10,6 +10,7 @@ from nibbletune import devices, kernels
 from nibbletune.data.examples import Example, Examples
 from nibbletune.errors import NibbletuneError, log
 from nibbletune.formats.run import EightBitRecord
+from nibbletune.hf.towers import output_head
 from nibbletune.kernels import eight_bit
 from nibbletune.kernels.buffers import Pool
 from nibbletune.kernels.eight_bit import Directions, Weight
@@ -107,7 +108,7 @@ def choice_of(
 
 def _weights(model: Any) -> dict[str, Weight]:
     """Of the packed linear layers and experts, and a frozen output head, by name."""
-    head = model.get_output_embeddings()
+    head = output_head(model)
     head, weights = getattr(head, "base_layer", head), dict[str, Weight]()
     for name, layer in model.named_modules():
         if isinstance(layer, PackedLinear | PackedStack):

@@ -2,13 +2,14 @@
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
 from nibbletune.data.columns import Columns
+from nibbletune.data.media import INLINE
 from nibbletune.errors import NibbletuneError
 
 RECORD_LIMIT = 1_000_000  # characters. Tokenizing takes over a hundred bytes for each.
@@ -43,16 +44,19 @@ class Reading:
     columns: Columns
     encoding: str | None = None
     legacy: bool = False  # as runs of the first layout read it
+    on_folder: Callable[[Path], None] = lambda folder: None  # that the next rows' paths start from
 
 
 def characters(value: object) -> int:
     """What counts towards the limit. An escape is one, also in JSON that is held as text."""
     if isinstance(value, dict | list):
         return sum(map(characters, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, str) and INLINE.match(value):
+        return 1
     if isinstance(value, str) and value.startswith(("[", "{")) and "\\" in value:
         too_long = len(value) > MOST_WRITTEN_PER_CHARACTER * RECORD_LIMIT
         return len(value if too_long else _JSON_ESCAPE.sub("?", value))
-    return len(value) if isinstance(value, str | bytes) else 1
+    return len(value) if isinstance(value, str) else 1
 
 
 def too_large(place: str) -> NibbletuneError:

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from nibbletune.data.columns import RATINGS, Columns, key_of
 from nibbletune.data.readers import RECORD_LIMIT, Row, Rows, characters, too_large
 from nibbletune.errors import NibbletuneError
 
-_ROWS_AT_ONCE = 128
+_ROWS_AT_ONCE, _MEDIA_ROWS_AT_ONCE = 128, 8
 
 
 def parquet_rows(path: Path, columns: Columns) -> Rows:
@@ -24,7 +25,7 @@ def parquet_rows(path: Path, columns: Columns) -> Rows:
         with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             names = file.schema_arrow.names
             wanted = _wanted(str(path), names, columns)
-            batches = file.iter_batches(_ROWS_AT_ONCE, columns=wanted, use_threads=False)
+            batches = file.iter_batches(_at_once(columns), columns=wanted, use_threads=False)
             rows = (row for batch in batches for row in batch.to_pylist())
             stored = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
             features = stored.get("info", {}).get("features", {})
@@ -41,13 +42,29 @@ def dataset_rows(dataset: Any, name: str, columns: Columns) -> Rows:
     if names:  # a stream may not know them. Decoding an unused image column would be slow.
         dataset = dataset.select_columns(_wanted(name, names, columns))
     classes = _class_names(features.to_dict() if features else {})
+    for column, kind in (dataset.features or {}).items():
+        if (stored := _undecoded(kind)) != kind:
+            dataset = dataset.cast_column(column, stored)
 
     rows = (
         dict(zip(batch, values, strict=True))
-        for batch in dataset.with_format(None).iter(_ROWS_AT_ONCE)
+        for batch in dataset.with_format(None).iter(_at_once(columns))
         for values in zip(*batch.values(), strict=True)
     )
     yield from _numbered(name, rows, names, classes)
+
+
+def _at_once(columns: Columns) -> int:
+    return _MEDIA_ROWS_AT_ONCE if columns.media_names else _ROWS_AT_ONCE
+
+
+def _undecoded(kind: Any) -> Any:
+    """Images and sounds then come as their files, which we decode as any others."""
+    if isinstance(kind, dict):
+        return {key: _undecoded(inner) for key, inner in kind.items()}
+    if hasattr(kind, "feature"):
+        return replace(kind, feature=_undecoded(kind.feature))
+    return replace(kind, decode=False) if type(kind).__name__ in ("Image", "Audio") else kind
 
 
 def _class_names(features: dict[str, Any]) -> dict[str, list[str]]:
@@ -84,15 +101,21 @@ def _numbered(
     unread = dict.fromkeys(names)  # so that they are reported as unused
     for number, row in enumerate(rows, start=1):
         place = f"{name}, row {number}"
-        if characters(row) > RECORD_LIMIT:
+        if characters({k: v for k, v in row.items() if not _is_samples(v)}) > RECORD_LIMIT:
             raise too_large(place)
         for key in classes.keys() & row.keys():
             row[key] = _named(row[key], classes[key])
         yield place, Row(unread | {key: _as_written(value) for key, value in row.items()}, row)
 
 
+def _is_samples(value: Any) -> bool:
+    return isinstance(value, dict) and "sampling_rate" in value
+
+
 def _as_written(value: Any) -> Any:
     """Undoes what one type for a whole column does: nulls for others' fields, and 42.0 for 42."""
+    if _is_samples(value):
+        return value
     if isinstance(value, dict):
         return {key: _as_written(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):

@@ -23,6 +23,7 @@ from nibbletune.hf.gguf_names import is_gguf
 
 _WRITES, _CLASSIFIES = "causal-lm", "classify"
 _ON_ANY_MODEL = (_CLASSIFIES, "regress", "tag", "embed")
+_MEDIA_FILES = ("preprocessor_config.json", "processor_config.json", file_names.PIPELINE_INDEX)
 
 
 class _Unsure(Exception):
@@ -71,6 +72,8 @@ class Headers:
         for likely in [task] if task else (_WRITES, *_ON_ANY_MODEL):
             if not self._first_fault([*data, *held_out], likely):
                 return None
+        if self._may_take_media():
+            raise _Unsure
         if not self.given.predicting and self._gives_feedback(data[0]):
             raise _Unsure
         taught = taught or self._copied_prompting()
@@ -86,6 +89,13 @@ class Headers:
             return suits_no_task(self.model, self._fault(data[0], _CLASSIFIES))
         # The other tasks read held-out data by the columns that they found in training.
         return self._first_fault([*data, *(held_out if task == _WRITES else ())], task)
+
+    def _may_take_media(self) -> bool:
+        if Path(self.model, file_names.ADAPTER_CONFIG).exists():
+            record = run.read_record(Path(self.model))
+            base = record and record.base.locate(Path(self.model))
+            return not base or Headers(base, self.given, None)._may_take_media()
+        return not is_gguf(self.model) and any(map(self._file, _MEDIA_FILES))
 
     def _gives_feedback(self, path: Path) -> bool:
         """Whether its rows may imply another objective."""

@@ -12,6 +12,7 @@ from nibbletune.adapters.layer import unwrapped
 from nibbletune.errors import NibbletuneError, log
 from nibbletune.formats import bitsandbytes, peft
 from nibbletune.formats.output import new_result
+from nibbletune.hf.loading import stored_dtype
 from nibbletune.hf.quant_config import QuantConfig
 from nibbletune.hf.saving import save_in_shards
 from nibbletune.models.loading import load_source, parse_quant
@@ -107,7 +108,7 @@ def merge_to_floats(
                 f"{adapter} does not say how its base was quantized; merging onto float weights. "
                 "If it was trained in 4 or 8 bits, pass --base-quant."
             )
-        out_dtype = wanted_dtype or model.config.dtype
+        out_dtype = wanted_dtype or stored_dtype(model)
         if wanted_dtype:
             _take_trained_tensors_unrounded(model, source.adapter)
         with unwrapped(model):
@@ -138,7 +139,8 @@ def _take_trained_tensors_unrounded(model: Any, adapter: Path) -> None:
 
 
 def _save_for_transformers(model: Any, source: Source, stage: Path) -> None:
-    tokenizer = source.copy_preprocessing_to(stage)
     if kind := own_task(source):
-        kind.as_stored(source).export(model, source, tokenizer, stage)
-    save_in_shards(model, stage)
+        kind.as_stored(source).save_merged(model, source, stage)
+    else:
+        source.copy_preprocessing_to(stage)
+        save_in_shards(model, stage)

@@ -9,6 +9,7 @@ import torch
 from nibbletune import devices
 from nibbletune.data.examples import Examples
 from nibbletune.errors import NibbletuneError, log, some_of
+from nibbletune.formats.prompting import Prompting
 from nibbletune.hf.loaded_models import quantize_loaded_model
 from nibbletune.hf.quant_config import QuantConfig
 from nibbletune.jobs.calibrate import require_calibrated_type, require_one_stack
@@ -40,6 +41,11 @@ def merge_quantized(
     require_calibrated_type(config)
     require_one_stack(source)
     task = (own_task(source) or CausalLM).as_stored(source)
+    if task.has_media or ((source.record and source.record.prompting) or Prompting()).has_images:
+        raise NibbletuneError(
+            "--quant calibrates on text, and would not see what the model learnt of images or "
+            "sound. Keep it as an adapter, or merge without --quant."
+        )
     if not task.has_odds:
         raise NibbletuneError(
             f"--quant cannot tell how much of the fine-tune it keeps in {task.noun} of this kind. "

@@ -14,7 +14,7 @@ from nibbletune.figures import named_figures
 from nibbletune.formats import atomic, descriptions, run
 from nibbletune.hf.gguf_names import is_gguf
 from nibbletune.jobs.report import charts
-from nibbletune.jobs.report.samples import draw_findings, draw_samples
+from nibbletune.jobs.report.samples import draw_findings, draw_samples, inline_pictures
 from nibbletune.jobs.train.inputs import Inputs
 from nibbletune.objectives.objective import Objective, Score
 from nibbletune.settings import TrainConfig
@@ -63,7 +63,9 @@ def describe(
         "samples": samples,
         "findings": findings,
         "judged": judged,
-        "pipeline_tag": inputs.reader.task.pipeline_tag,
+        "pipeline_tag": "image-text-to-text"
+        if inputs.data.prompting.has_images
+        else inputs.reader.task.pipeline_tag,
         "figures": named_figures(result.eval_metrics),
         "held_out": bool(inputs.eval_data or config.eval_split),
     }
@@ -75,7 +77,7 @@ def describe(
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    pages.filters |= {"code": _code_span, "block": _code_block}
+    pages.filters |= {"code": _code_span, "block": _code_block, "pictures": inline_pictures}
     pages.filters["basename"] = lambda name: Path(name).name
     recipe = settings | {"out": str(config.out), "device": config.device, "push_to_hub": None}
     listed = yaml.safe_dump(recipe, sort_keys=False)

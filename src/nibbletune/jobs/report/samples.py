@@ -1,11 +1,16 @@
 """What the report shows of the model at work: a few answers, and the task's findings."""
 
+import base64
+import io
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from nibbletune.data.examples import Example, Examples
+from nibbletune.data.media import Media
+from nibbletune.errors import NibbletuneError
 from nibbletune.objectives.objective import Score
 from nibbletune.objectives.table import own_objective
 from nibbletune.processes import ONE_PROCESS
@@ -50,3 +55,16 @@ def draw_findings(
         with task.runner(model) as runner:
             score = own_objective(task).score(task, runner, examples, ONE_PROCESS, shown=False)
     return len(examples), list(task.findings(score.outcomes, examples, reader.tokenizer))
+
+
+def inline_pictures(shown: str, side: int) -> list[str]:
+    """Those that go with a text, as addresses that hold them."""
+    addresses = []
+    for each in getattr(shown, "pictures", ()):
+        from nibbletune.data.media.pictures import read_picture, within
+
+        with suppress(NibbletuneError):  # the file is gone
+            picture = read_picture(each) if isinstance(each, Media) else each
+            within(picture, side).save(file := io.BytesIO(), "JPEG", quality=85)
+            addresses.append(f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}")
+    return addresses

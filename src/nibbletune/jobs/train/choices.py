@@ -1,7 +1,5 @@
 """From a run's settings to the quantization and the adapter that they ask for."""
 
-import re
-from dataclasses import replace
 from typing import Any
 
 from nibbletune.adapters.config import (
@@ -17,7 +15,6 @@ from nibbletune.hf.gguf_names import is_gguf
 from nibbletune.hf.loading import Quant
 from nibbletune.hf.quant_config import QuantConfig, stored_settings
 from nibbletune.hf.stored_blocks import foreign_settings
-from nibbletune.hf.towers import tower_names
 from nibbletune.jobs.train.conflicts import check_adapter_settings, check_quant_settings
 from nibbletune.kernels.operands import BITS
 from nibbletune.models.sources import Source
@@ -81,18 +78,6 @@ def choose_adapter(config: TrainConfig, source: Source, task: Task) -> AdapterCo
         target_parameters=config.target_parameters,
         **common,
     )
-
-
-def sparing_towers(skeleton: Any, quant: Quant, adapter: AdapterConfig) -> Quant:
-    """Text never passes through them, so a merge can give them back exactly as they were."""
-    if not (towers := tower_names(skeleton)):
-        return quant
-    adapter.exclude_modules = rf"({'|'.join(map(re.escape, towers))})(\..*)?"
-    if not isinstance(quant, QuantConfig):
-        return quant
-    head = skeleton.get_output_embeddings() or getattr(skeleton, "score", None)
-    heads = [name for name, module in skeleton.named_modules() if module is head]
-    return replace(quant, skip_modules=[*towers, *heads])
 
 
 def _loftq(config: TrainConfig) -> LoftQConfig | None:

@@ -7,9 +7,11 @@ from typing import Any
 
 from nibbletune.data.data_sets import DataSets
 from nibbletune.data.examples import Examples
+from nibbletune.data.media import NO_COLUMN
 from nibbletune.errors import NibbletuneError, log
 from nibbletune.formats.prompting import Prompting
 from nibbletune.formats.run import DataRecord, RunRecord
+from nibbletune.hf.media_models import has_vision_tower
 from nibbletune.jobs.calibrate import calibration_for_training
 from nibbletune.models.sources import Source
 from nibbletune.models.taught import keep_with_tokenizer, prompting_in
@@ -88,7 +90,10 @@ def objective_and_reader(
     """The settings come back completed by the objective's defaults."""
     begun = prompting_in(resumed)
     legacy = bool(begun and begun.legacy)
-    choosing = Choosing(source, dict(config), data_sets(config.data), legacy=legacy)
+    flags = dict(config)
+    if resumed and "media_column" not in (resumed.settings or {}):  # its release read no images
+        flags["media_column"] = NO_COLUMN if has_vision_tower(source.config()) else None
+    choosing = Choosing(source, flags, data_sets(config.data), legacy=legacy)
     config = _completed(config, kind := choosing.kind_for(config))
     objective = choosing.make(kind, config)
     data = DataSets(choosing.data, choosing.columns_for(kind), config.encoding, legacy)
@@ -123,7 +128,13 @@ def _reader(
     columns = data.columns
     task = choose_task(source, objective.task or config.task, data).for_training(source, data)
     reader = Reader.of(
-        source, columns, config.max_length, task, config.template, config.special_tokens
+        source,
+        columns,
+        config.max_length,
+        task,
+        config.template,
+        config.special_tokens,
+        media=dict(config),
     )
     asking = reader.asking
     if begun and begun.legacy:

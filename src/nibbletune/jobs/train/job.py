@@ -3,6 +3,7 @@
 import json
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -79,9 +80,11 @@ def train(config: TrainConfig) -> TrainResult:
         dtype = reader.task.dtype if config.dtype == "auto" else config.dtype
         place = Placement(device, devices.choose_dtype(dtype, device), processes)
         products.require_possible(config, place)
-        plan = plan_model(config, source, reader.task)
+        plan, had_media = plan_model(config, source, reader.task), reader.task.has_media
         require_exportable_plan(config, source, reader)
         inputs = Inputs.read(config, source, reader, config.out if processes.is_main else None)
+        if reader.task.has_media != had_media:  # some rows of a language model have images
+            plan = plan_model(config, source, reader.task)
         objective.look_over(inputs.data.examples)
         settings = _settings_in_effect(config, place, plan, inputs)
         new = Progress(
@@ -147,7 +150,8 @@ def _train_from(
     examples, held_out = inputs.split(config.eval_split, config.seed)
     if processes.is_main:
         require_room(config, plan.trainable, with_reference=objective.needs_reference)
-    planner = Planner(config, place, plan, examples, progress, objective)
+    task.before_loading(chain(examples, held_out or ()), place.device, place.dtype)
+    planner = Planner(config, place, plan, examples, progress, objective, task)
     model = load_for_training(config, place, plan, inputs, examples, start.checkpoint)
     _begin(objective, model, start.checkpoint)
     count = count_parameters(model)
@@ -165,7 +169,7 @@ def _train_from(
     with signals.held_back() as stops, saver.opened():
         if config.shard:
             shard(model, place.device)
-        else:
+        elif task.has_words:
             word_tables.shrink(model, config.out.parent)
         optimizer = Optimizer(model, config, task.scales(model).weights)
         if start.checkpoint:

@@ -11,11 +11,11 @@ from nibbletune import devices
 from nibbletune.adapters.adapter import Adapter
 from nibbletune.adapters.config import AdapterConfig
 from nibbletune.data.examples import Examples
-from nibbletune.errors import muted
+from nibbletune.errors import NibbletuneError, muted
 from nibbletune.formats import peft, run
 from nibbletune.hf import vocabulary
 from nibbletune.jobs.calibrate import require_calibratable
-from nibbletune.jobs.train.choices import choose_adapter, choose_quant, sparing_towers
+from nibbletune.jobs.train.choices import choose_adapter, choose_quant
 from nibbletune.jobs.train.exportable import require_exportable_adapter
 from nibbletune.jobs.train.inputs import Inputs
 from nibbletune.jobs.train.load_proof import require_loadable
@@ -36,9 +36,13 @@ def plan_model(config: TrainConfig, source: Source, task: Task) -> ModelPlan:
     source, trainable = task.applied_to(source, training=True), 0
     if skeleton := skeleton_of(source):
         if adapter:
-            quant = sparing_towers(skeleton, quant, adapter)
+            quant = task.planned(skeleton, quant, adapter)
         trainable = _count_trainable(skeleton, source, adapter)
+    if task.has_media and config.shard:
+        raise NibbletuneError("--shard is for text. Without it, each process holds the whole base.")
     if config.init == "calibrated":
+        if task.has_media:
+            raise NibbletuneError("--init calibrated is for text. Use --init loftq.")
         require_calibratable(source, quant)
     if config.init in ("loftq", "calibrated") or (source.record and source.record.own_base):
         run.require_room_for_base(config.out)
@@ -85,9 +89,10 @@ def _adapt(
 ) -> None:
     task, tokenizer, given = inputs.reader.task, inputs.reader.tokenizer, config.special_tokens
     task.before_adapter(model, tokenizer, new_pad="pad_token" in (given or ()))
-    needs = TokenNeeds.of(
-        model, tokenizer, inputs.vocabulary, examples, given=given, source=plan.source
-    )
+    needs = TokenNeeds(None, set())
+    if task.has_words:
+        used = inputs.vocabulary - task.placeholders()
+        needs = TokenNeeds.of(model, tokenizer, used, examples, given=given, source=plan.source)
     if plan.adapter:
         if needs.size:
             vocabulary.grow(model, needs.size)
