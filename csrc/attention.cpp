@@ -7,6 +7,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <type_traits>
 
 #include "dropout.h"
 #include "panels.h"
@@ -162,7 +163,7 @@ struct Task {
   void make_logits(float* row, Index query, Span keys) const {
     const Index padded = round_up(keys.count, kLanes);
     const float cap = problem.softcap;
-    scale_row(row, padded, problem.scale);
+    if (problem.scale != 1) scale_row(row, padded, problem.scale);
     for (Index i = 0; cap && i < padded; i += kLanes) {
       store(row + i, tanh(load(row + i) * splat(1 / cap)) * splat(cap));
     }
@@ -171,6 +172,13 @@ struct Task {
     std::fill(place(end_of_keys(query)), row + padded, kMasked);
   }
 };
+
+// For a weight that a product will take as a `Value`.
+template <class Value>
+NT_INLINE Vec exp_as(Vec x) {
+  if constexpr (std::is_same_v<Value, float>) return exp(x);
+  return rough_exp(x);
+}
 
 // One query's softmax over the keys so far.
 struct RunningSoftmax {
@@ -183,7 +191,7 @@ struct RunningSoftmax {
     for (Index i = 0; i < count; i += kLanes) largest = max(largest, load(logits + i));
     const float before = peak, shift = peak = max_of(largest);
     for (Index i = 0; i < count; i += kLanes) {
-      const Vec weight = exp(load(logits + i) - splat(shift));
+      const Vec weight = exp_as<Value>(load(logits + i) - splat(shift));
       store(weights + i, weight);
       sum = sum + weight;
     }
@@ -194,11 +202,12 @@ struct RunningSoftmax {
 };
 
 // Turns `logits` into probabilities, and `grads` of probabilities into those of dot products.
+template <class Value>
 void softmax_backward(const Attention& p, float* logits, float* grads, Index count, float log_sum,
                       float mean_grad) {
   const float scale = p.scale, cap = p.softcap;
   for (Index i = 0; i < count; i += kLanes) {
-    const Vec logit = load(logits + i), probability = exp(logit - splat(log_sum));
+    const Vec logit = load(logits + i), probability = exp_as<Value>(logit - splat(log_sum));
     Vec grad = probability * (load(grads + i) - splat(mean_grad)) * splat(scale);
     if (cap) {
       const Vec capped = max(splat(-1), logit * splat(1 / cap));  // a masked logit is -inf
@@ -305,8 +314,8 @@ std::array<Sums, 2> backward(const Task& task, const Heads& grad_out, const Head
       for (Index r = 0; r < rows.count; ++r) {
         task.make_logits(scores.row(r), rows.start + r, keys);
         task.drop(score_grads.row(r), head, rows.start + r, keys);
-        softmax_backward(task.problem, scores.row(r), score_grads.row(r), keys.count,
-                         task.log_sums(head)[rows.start + r], mean_grads[r]);
+        softmax_backward<Value>(task.problem, scores.row(r), score_grads.row(r), keys.count,
+                                task.log_sums(head)[rows.start + r], mean_grads[r]);
         task.drop(scores.row(r), head, rows.start + r, keys);
       }
       multiply<Math>(as_operand<Math>(score_grads, rows.count, keys.count, memory[13]),

@@ -3,11 +3,22 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
+import media_files
+import media_models
 import tiny
 import torch
 import transformers
+import vision_models
 from tokenizers import processors
+
+from nibbletune.data.columns import Columns
+from nibbletune.hf.recomputation import recomputing
+from nibbletune.models.sources import resolve
+from nibbletune.objectives.table import own_objective
+from nibbletune.tasks.reader import Reader
+from nibbletune.tasks.table import own_task
 
 SIZES = {"vocab_size": tiny.VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 2, "intermediate_size": 64, "max_position_embeddings": 64}
@@ -204,10 +215,51 @@ class Case:
     flags: tuple = ()  # where the task cannot be inferred
 
     @property
+    def has_media(self):
+        return bool({"image", "images", "audio"} & self.rows[0].keys())
+
+    @property
     def questions(self):
         """The rows without their answers."""
-        asked = ("prompt", "text", "text_pair", "tokens", "anchor")
+        asked = ("prompt", "text", "text_pair", "tokens", "anchor", "image", "images", "audio")
+        asked = ("audio",) if self.task == "transcribe" else asked
         return [{key: row[key] for key in asked if key in row} for row in self.rows]
+
+
+def our_loss(run, data, device="cpu", recomputed=0):
+    """With the model, which has the gradients, and the tokenizer."""
+    source, model = resolve(run), tiny.load(run, device=device)
+    task = own_task(source).as_stored(source)
+    model.set_adapter("default")
+    reader = Reader.of(source, Columns(), None, task, None)
+    examples = list(reader.read([data]).examples)
+    with task.runner(model) as runner, recomputing(model, recomputed):
+        model.train()
+        return own_objective(task).accumulate_gradients(runner, examples), model, reader.tokenizer
+
+
+def assert_stock_gradients(model, adapted):
+    theirs = {
+        name.removeprefix("base_model.model.")
+        .replace(".default", "")
+        .replace(".modules_to_save", ""): weight.grad
+        for name, weight in adapted.named_parameters()
+        if weight.requires_grad
+    }
+    ours = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    ours = {name: p for name, p in ours.items() if ".adapters." not in name}
+    ours |= model._active.parameters()
+    assert ours.keys() == theirs.keys()
+    found, wanted = (
+        torch.cat([grad.flatten().cpu() for grad in grads])
+        for grads in (
+            [ours[name].grad for name in ours if "lora" in name],
+            [theirs[name] for name in ours if "lora" in name],
+        )
+    )
+    assert tiny.error(found, wanted) < 1e-3
+    for name in (name for name in ours if "lora" not in name):
+        assert tiny.error(ours[name].grad.cpu(), theirs[name]) < 1e-3
 
 
 def read_jsonl(path):
@@ -227,6 +279,7 @@ TRIPLES = [{"anchor": t, "positive": f"to {t[::-1]}", "negative": f"no {t}"} for
 
 _TEXT = "AutoModelForSequenceClassification"
 _HALVES = "AutoModelForSeq2SeqLM"
+_SMOL = vision_models.VISIONS["SmolVLM"]
 CASES = {
     "causal-lm": Case(
         "causal-lm", save_decoder, EXCHANGES, "AutoModelForCausalLM", causal_loss, written, "loss"
@@ -257,4 +310,41 @@ CASES = {
     ),
     "T5": Case("seq2seq", save_t5, EXCHANGES, _HALVES, seq2seq_loss, answered, "loss"),
     "BART": Case("seq2seq", save_bart, EXCHANGES, _HALVES, seq2seq_loss, answered, "loss"),
+    "images in a chat": Case(
+        "causal-lm",
+        _SMOL.save,
+        vision_models.ROWS,
+        _SMOL.architecture,
+        _SMOL.loss,
+        _SMOL.answers,
+        "loss",
+    ),
+    "classify images": Case(
+        "classify",
+        partial(media_models.save_classifier, "ViT"),
+        media_files.PICTURES,
+        "AutoModelForImageClassification",
+        media_models.class_loss,
+        media_models.best_label,
+        "accuracy",
+    ),
+    "classify sounds": Case(
+        "classify",
+        partial(media_models.save_classifier, "wav2vec2"),
+        media_files.SOUNDS,
+        "AutoModelForAudioClassification",
+        media_models.class_loss,
+        media_models.best_label,
+        "accuracy",
+    ),
+    "transcribe": Case(
+        "transcribe",
+        media_models.save_whisper,
+        media_models.TRANSCRIPTS,
+        "AutoModelForSpeechSeq2Seq",
+        media_models.transcript_loss,
+        media_models.transcripts,
+        "wer",
+        ("--language", "fr"),
+    ),
 }

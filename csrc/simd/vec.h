@@ -131,6 +131,17 @@ NT_INLINE Vec exp(Vec x) {
   return if_greater(floor, x, splat(0.0f), times_power_of_two(series, twos));
 }
 
+// As exp, for x up to a little over 0, and within 6e-5: enough for what is then rounded to BF16.
+NT_INLINE Vec rough_exp(Vec x) {
+  const Vec floor = splat(-60.0f);
+  const Vec scaled = max(floor, x) * splat(1.44269504f), twos = round(scaled), rest = scaled - twos;
+  Vec series = splat(0.00961812911f);  // of 2^rest
+  NT_UNROLL for (float coefficient : {0.0555041087f, 0.240226507f, 0.693147181f, 1.0f}) {
+    series = fma(series, rest, splat(coefficient));
+  }
+  return if_greater(floor, x, splat(0.0f), times_power_of_two(series, twos));
+}
+
 NT_INLINE Vec sigmoid(Vec x) { return splat(1.0f) / (splat(1.0f) + exp(splat(0.0f) - x)); }
 NT_INLINE Vec tanh(Vec x) { return fma(sigmoid(x + x), splat(2.0f), splat(-1.0f)); }
 

@@ -9,8 +9,12 @@ import nibbletune as nt
 def pytest_collection_modifyitems(items):
     """`make test` takes one case of each task through the whole job."""
     seconds = ("classify by a decoder", "several labels", "regress by a decoder", "BART")
+    seconds += ("classify images", "classify sounds")
+    media = [name for name, case in task_cases.CASES.items() if case.has_media]
     for item in items:
-        if item.name in [f"test_the_whole_job[{case}]" for case in seconds]:
+        # test_media_families.py compares those.
+        is_repeated = "stock_ones" in item.name and any(f"[{name}-" in item.name for name in media)
+        if is_repeated or item.name in [f"test_the_whole_job[{case}]" for case in seconds]:
             item.add_marker("exhaustive")
 
 

@@ -7,15 +7,11 @@ import tiny
 import torch
 import transformers
 from safetensors.torch import load_file
-from task_cases import CASES, open_sentence_model, read_jsonl
+from task_cases import CASES, assert_stock_gradients, open_sentence_model, our_loss, read_jsonl
 
 from nibbletune import devices
-from nibbletune.data.columns import Columns
 from nibbletune.models.sources import resolve
-from nibbletune.objectives.table import own_objective
 from nibbletune.settings import TASKS
-from nibbletune.tasks.reader import Reader
-from nibbletune.tasks.table import task_named
 
 WEIGHTS = "adapter_model.safetensors"
 
@@ -34,7 +30,8 @@ def train(case, tmp_path, device):
 
 
 def test_every_task_has_a_case():
-    assert {case.task for case in CASES.values()} == set(TASKS)
+    drawing = "text-to-image"  # its results are no rows, so it has a file of its own
+    assert {drawing, *(case.task for case in CASES.values())} == set(TASKS)
 
 
 def stock_model(case, base, run):
@@ -43,7 +40,9 @@ def stock_model(case, base, run):
         model = open_sentence_model(base)
         return model, peft.PeftModel.from_pretrained(model[0].auto_model, run, is_trainable=True)
     changes = resolve(run).config_changes
-    model = getattr(transformers, case.stock_class).from_pretrained(base, **changes)
+    model = getattr(transformers, case.stock_class).from_pretrained(
+        base, dtype=torch.float32, ignore_mismatched_sizes=True, **changes
+    )
     adapted = peft.PeftModel.from_pretrained(model, run, is_trainable=True)
     return adapted, adapted
 
@@ -55,40 +54,13 @@ def test_the_loss_and_the_gradients_are_the_stock_ones(
     run = tmp_path / "run"
     result(*train, "--out", run, "--quant", "none", "--samples", 0)
     monkeypatch.setattr(devices, "tokens_per_pass", lambda *_: tokens_per_pass)
-    source = resolve(run)
-    task, model = task_named(case.task).as_stored(source), tiny.load(run, device=device)
-    model.set_adapter("default")
-    reader = Reader.of(source, Columns(), None, task, None)
-    examples = list(reader.read([tmp_path / "rows.jsonl"]).examples)
-    with task.runner(model) as runner:
-        model.train()
-        loss = own_objective(task).accumulate_gradients(runner, examples)
+    loss, model, tokenizer = our_loss(run, tmp_path / "rows.jsonl", device)
 
     stock, adapted = stock_model(case, tmp_path / "base", run)
-    expected = case.stock_loss(stock.eval(), reader.tokenizer, case.rows)
+    expected = case.stock_loss(stock.eval(), tokenizer, case.rows)
     expected.backward()
     assert loss == pytest.approx(expected.item(), rel=1e-4)
-    theirs = {
-        name.removeprefix("base_model.model.")
-        .replace(".default", "")
-        .replace(".modules_to_save", ""): weight.grad
-        for name, weight in adapted.named_parameters()
-        if weight.requires_grad
-    }
-    ours = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    ours = {name: p for name, p in ours.items() if ".adapters." not in name}
-    ours |= model._active.parameters()
-    assert ours.keys() == theirs.keys()
-    found, wanted = (
-        torch.cat([grad.flatten().cpu() for grad in grads])
-        for grads in (
-            [ours[name].grad for name in ours if "lora" in name],
-            [theirs[name] for name in ours if "lora" in name],
-        )
-    )
-    assert tiny.error(found, wanted) < 1e-3
-    for name in (name for name in ours if "lora" not in name):
-        assert tiny.error(ours[name].grad.cpu(), theirs[name]) < 1e-3
+    assert_stock_gradients(model, adapted)
 
 
 def assert_same(found, expected):
@@ -105,7 +77,7 @@ def test_the_whole_job(case, train, result, tmp_path, device):
     train += ["--eval-data", data, "--save-every", 2]
     log, place = tmp_path / "log", ["--dtype", "float32", "--device", device]
     assert processes.run([*train, "--out", whole], log) == 0, log.read_text()
-    assert case.flags or f"The task is {case.task}" in log.read_text()
+    assert "--task" in case.flags or f"The task is {case.task}" in log.read_text()
     assert "no sample answers" not in log.read_text()
 
     trouble = {"events": ("os.mkdir",), "name": "checkpoints/", "at": 6}
@@ -123,7 +95,7 @@ def test_the_whole_job(case, train, result, tmp_path, device):
     assert case.metric in scored["base"]
 
     asked = tiny.write_jsonl(tmp_path / "asked.jsonl", case.questions)
-    result("merge", whole, "--out", tmp_path / "merged")
+    result("merge", whole, "--out", tmp_path / "merged", *["--dtype", "float32"] * case.has_media)
     expected = case.stock_predictions(tmp_path / "merged", case.questions)
     for model in (whole, tmp_path / "merged"):
         out = tmp_path / f"{model.name}.jsonl"
@@ -167,6 +139,9 @@ def test_every_way_of_training_suits_every_task(case, train, result, call, tmp_p
     if case.task == "regress" and options == "--dtype float16":
         assert status == 1 and "float16 cannot hold numbers around" in said
         return
+    if "--special-tokens" in options and case.has_media and case.task != "causal-lm":
+        assert status == 1 and "--special-tokens is not for" in said
+        return
     assert status == 0 and "no sample answers" not in said, said
     result(*train[:1], "--model", run, "--data", data, "--out", tmp_path / "more", "--max-steps", 1)
     result("merge", run, "--out", merged, "--dtype", "float32")
@@ -177,6 +152,11 @@ def test_every_way_of_training_suits_every_task(case, train, result, call, tmp_p
 @pytest.mark.exhaustive
 def test_every_task_can_be_sharded(case, train, result, tmp_path):
     train += ["--eval-data", tmp_path / "rows.jsonl", "--device", "cpu"]
+    if case.has_media:
+        command = [*map(str, train), "--out", str(tmp_path / "run"), "--shard"]
+        assert processes.run_team(command, tmp_path / "log") == [1, 1]
+        assert "--shard is for text" in (tmp_path / "log0").read_text()
+        return
     expected = result(*train, "--out", tmp_path / "whole")["eval_loss"]
     command = [*map(str, train), "--out", str(tmp_path / "run"), "--shard"]
     assert processes.run_team(command, tmp_path / "log") == [0, 0], (tmp_path / "log0").read_text()

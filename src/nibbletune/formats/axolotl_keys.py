@@ -38,7 +38,7 @@ RENAMED = {
     "hub_model_id": "push_to_hub",
 }
 _SAME = "max_steps warmup_steps warmup_ratio weight_decay max_grad_norm seed train_on_inputs"
-RENAMED |= {key: key for key in f"{_SAME} evals_per_epoch saves_per_epoch".split()}
+RENAMED |= {key: key for key in f"{_SAME} evals_per_epoch saves_per_epoch image_size".split()}
 
 _TRANSLATED = _Names(
     " ".join(RENAMED)
@@ -161,7 +161,7 @@ _FIXES = {
         "Download that revision, and name its folder as base_model."
     ),
     "s2_attention scaling_softmax* use_pose pose_*": "Remove it to train with ordinary attention.",
-    "image_size image_resize_algorithm": "Only text is trained on. If the data is text, remove it.",
+    "image_resize_algorithm": "Images are resized as the model's processor does it. Remove it.",
     "pretraining_dataset streaming streaming_* pretrain_* pretraining_*": (
         "Data is read whole. Remove it, and list the data under datasets."
     ),

@@ -28,7 +28,10 @@ _SIBLINGS = (
     "o_proj",
     "down_proj",
     "lm_head",
+    "to_q to_k to_v",
+    "add_q_proj add_k_proj add_v_proj",
 )
+_CROSS_ATTENTION = ("encoder_attn", "attn2")  # its queries have another input than its keys
 _ROTARY = "apply_rotary_pos_emb"
 _ATTENTION = "scaled_dot_product_attention"
 
@@ -68,8 +71,9 @@ def fused_modules(model: nn.Module) -> Iterator[None]:
 def _fusions(model: nn.Module) -> Iterator[tuple[object, str, Any]]:
     for module, forward in _left_packed(model):
         yield module, "forward", forward
-    for parent in list(model.modules()):
-        for module, fused in [(parent, _fused_forward(parent)), *_fused_siblings(parent)]:
+    for name, parent in list(model.named_modules()):
+        siblings = _fused_siblings(parent, name.endswith(_CROSS_ATTENTION))
+        for module, fused in [(parent, _fused_forward(parent)), *siblings]:
             if fused:
                 yield module, "forward", fused
     # Not a module but a function, which each model's source file defines.
@@ -142,11 +146,11 @@ def _fused_forward(module: nn.Module) -> Forward | None:
     return None
 
 
-def _fused_siblings(parent: nn.Module) -> Iterator[tuple[nn.Module, Forward]]:
+def _fused_siblings(parent: nn.Module, is_cross: bool) -> Iterator[tuple[nn.Module, Forward]]:
     children = dict(parent.named_children())
-    for names in map(str.split, _SIBLINGS):
+    for names in (group.split()[is_cross:] for group in _SIBLINGS):
         layers = [children[name] for name in names if name in children]
-        if len(layers) == len(names) and (siblings := Siblings.of(layers)):
+        if len(layers) == len(names) > 0 and (siblings := Siblings.of(layers)):
             for index, layer in enumerate(layers):
                 yield layer, partial(siblings.forward, index)
 

@@ -53,6 +53,11 @@ def directions_of(weight: Weight | None) -> Directions:
     return choice(weight) if choice and weight is not None else FLOAT
 
 
+def is_chosen() -> bool:
+    """Whether any products may now be in integers."""
+    return _choice.get() is not None
+
+
 @contextmanager
 def chosen(choice: Choice | None) -> Iterator[None]:
     """For the passes that begin while this is open."""

@@ -32,8 +32,8 @@ class Trial:
         self, x: torch.Tensor, projections: Sequence[Projection], outs: Sequence[torch.Tensor]
     ) -> None:
         for (weight, *_), out in zip(projections, outs, strict=True):
-            if isinstance(weight, Packed):
-                self._compare(weight, 0, x)
+            if isinstance(weight, Packed) or (weight is not None and not torch.is_grad_enabled()):
+                self._compare(weight, 0, x)  # a float weight is then a frozen tower's
                 if out.requires_grad:
                     out.register_hook(partial(self._compare, weight, 1))
 
@@ -45,7 +45,7 @@ class Trial:
             self._note(weight, side, error)
 
     @torch.no_grad()
-    def _compare(self, weight: Packed, side: int, values: torch.Tensor | None) -> None:
+    def _compare(self, weight: Weight, side: int, values: torch.Tensor | None) -> None:
         if values is None:
             return
         rows = as_rows(values)

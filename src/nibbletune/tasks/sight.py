@@ -13,8 +13,9 @@ from nibbletune.data.media.shelf import Shelf, is_inline, media_at
 from nibbletune.hf import image_features
 from nibbletune.hf.image_features import Features, Probe
 from nibbletune.hf.image_layout import ImageLayout
+from nibbletune.hf.media_tuning import frozen_towers
 from nibbletune.hf.towers import tower_names
-from nibbletune.kernels import sent
+from nibbletune.kernels import eight_bit, eight_bit_trial, sent
 
 _BITS_OF_A_PLACE = 20  # in an image's stand-in token. The bits above tell images apart.
 
@@ -26,6 +27,14 @@ class Sight:
         self._is_frozen = not image_features.towers_are_trained(model)
         self._probed: dict[str, bool] = {}
 
+    def frozen_layers(self) -> dict[str, torch.nn.Linear]:
+        """The towers' linear layers, unless any part of them is trained."""
+        inside = {layer for tower in self._towers for layer in tower.modules()}
+        layers = self.model.named_modules() if self._is_frozen else ()
+        return {
+            n: layer for n, layer in layers if layer in inside and type(layer) is torch.nn.Linear
+        }
+
     def features(self, extras: Mapping[str, Any]) -> list[Features]:
         return [self.features_of(key, extras["image_size"]) for key in extras.get("images", ())]
 
@@ -33,13 +42,12 @@ class Sight:
         """A frozen tower sees each image once, and alone, so that a pass has no bearing on it."""
         from nibbletune.data.media.pictures import read_picture
 
-        is_kept, name = self._is_frozen and not is_inline(key), f"{key} {size}"
+        is_kept = self._is_frozen and not is_inline(key) and not eight_bit_trial.current.get()
+        name = f"{key} {size} {eight_bit.is_chosen()}"  # a score does not use training's products
         if is_kept and isinstance(stored := self._shelf.get(name), bytes):
             return Features.from_bytes(stored, self.model.device)
         inputs = lay_out(self.layout, read_picture(media_at(key)), size).inputs
-        for tower in self._towers if self._is_frozen else ():
-            tower.eval()
-        with torch.no_grad() if self._is_frozen else nullcontext():
+        with frozen_towers(self._towers) if self._is_frozen else nullcontext():
             found = Features.of(self.model, inputs)
         if is_kept:
             self._shelf.put(name, found.to_bytes())

@@ -22,6 +22,7 @@ from nibbletune.hf.loading import Quant, context_length
 from nibbletune.hf.media_models import reads_text
 from nibbletune.hf.saving import save_in_shards
 from nibbletune.kernels.buffers import Pool
+from nibbletune.kernels.eight_bit import Weight
 from nibbletune.models.sources import Source
 from nibbletune.models.towers import sparing_towers
 from nibbletune.settings import DEFAULT_MAX_LENGTH
@@ -60,6 +61,10 @@ class Runner(ABC):
     def limited_to(self, tokens: int, shared: int) -> Self:
         """With passes of at most `tokens`, beside a `shared` beginning if it can run that once."""
         return replace(self, tokens_per_pass=min(self.tokens_per_pass, tokens))
+
+    def for_integers(self, weights: dict[str, Weight]) -> dict[str, Weight]:
+        """The weights that training may multiply in 8 bits, given the packed ones and the head."""
+        return weights
 
     def excerpt(self, example: Example, tokens: int) -> Example:
         """For a quick trial: about that many of its tokens, if the task can cut it."""

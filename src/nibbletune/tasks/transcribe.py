@@ -1,5 +1,6 @@
 """Whisper writes down what is said in a sound."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,10 +28,12 @@ from nibbletune.errors import NibbletuneError, log
 from nibbletune.formats.prompting import Prompting
 from nibbletune.hf import preprocessors, probes, whisper
 from nibbletune.hf.activations import Activations, activations
+from nibbletune.hf.cross_attention import short_cross_attention
 from nibbletune.hf.loading import Quant
 from nibbletune.hf.media_models import transcribes
 from nibbletune.hf.media_tuning import tuned_for_media
 from nibbletune.kernels import LogitTransform, sent
+from nibbletune.kernels.eight_bit import Weight
 from nibbletune.models.sources import Source
 from nibbletune.models.taught import prompting_of
 from nibbletune.tasks.findings import Finding, Shown, worst_mistakes
@@ -41,6 +44,7 @@ from nibbletune.tasks.word_errors import error_rates, words_of
 
 MOST_SECONDS_PREDICTED = 4 * 3600
 _WINDOWS_AT_ONCE = 8
+_HEARS = re.compile(r"\.encoder\.|encoder_attn\.[kv]_proj")
 _PADDING = -100  # among labels
 
 
@@ -110,7 +114,7 @@ class Transcribe(Task):
 
     @contextmanager
     def runner(self, model: Any) -> Iterator["_Runner"]:
-        with tuned_for_media(model):
+        with tuned_for_media(model), short_cross_attention(model):
             yield _Runner(model, devices.tokens_per_pass(model.dtype, model.device), self)
 
     def sounds(self, examples: Sequence[Example]) -> list[Any]:
@@ -195,6 +199,10 @@ class Transcribe(Task):
 @dataclass(frozen=True)
 class _Runner(MediaRunner):
     task: Transcribe
+
+    def for_integers(self, weights: dict[str, Weight]) -> dict[str, Weight]:
+        """Those that the sound passes through. A few tokens would not repay rounding a weight."""
+        return {name: each for name, each in weights.items() if _HEARS.search(name)}
 
     def heard(self, sounds: Sequence[Any]) -> torch.Tensor:
         return self.model.get_encoder()(**self.on_device(self.task.features(sounds)))[0]

@@ -28,6 +28,7 @@ from nibbletune.hf.classes import whole_architecture
 from nibbletune.hf.image_layout import ImageLayout
 from nibbletune.hf.loading import context_length
 from nibbletune.hf.media_models import has_vision_tower
+from nibbletune.kernels.eight_bit import Weight
 from nibbletune.models.sources import Source
 from nibbletune.models.taught import prompting_of
 from nibbletune.progress import say
@@ -205,6 +206,9 @@ class _Runner(SummedLoss):
         if not any("images" in example.extras for example in examples):
             return super().passes(examples)
         return split_into_passes(examples, self.tokens_per_pass)
+
+    def for_integers(self, weights: dict[str, Weight]) -> dict[str, Weight]:
+        return weights | {name: layer.weight for name, layer in self.sight.frozen_layers().items()}
 
     def excerpt(self, example: Example, tokens: int) -> Example:
         return example if "images" in example.extras else super().excerpt(example, tokens)

@@ -63,7 +63,7 @@ class Loop:
         )
         self._device = self.runner.model.device
         self._eight_bit = products.choice_of(
-            self.progress.eight_bit, self.runner.model, sharded=config.shard
+            self.progress.eight_bit, self.runner, sharded=config.shard
         )
         self._loss_unit = self.task.scales(self.runner.model).loss
         self.result_score: Score | None = None  # of the adapter that will be written, if known

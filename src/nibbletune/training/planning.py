@@ -26,7 +26,7 @@ from nibbletune.settings import DEFAULT_BATCH_SIZE, TrainConfig
 from nibbletune.tasks.task import Runner, Task
 from nibbletune.training.memory import Needs, Plan, in_gb, pass_sizes
 from nibbletune.training.placement import Placement
-from nibbletune.training.word_tables import movable_embedding
+from nibbletune.training.word_tables import movable_embedding, movable_towers
 
 _WORST_SURPRISE = 4  # times the estimate of what layers keep
 _LONG_BEGINNING = 128  # tokens. A shorter one leaves room in a pass for the rest.
@@ -118,6 +118,8 @@ class Planner:
         if self._config.shard:
             bits = (bits or 8 * dtype.itemsize) / self._place.processes.world_size
         table = movable_embedding(self._model.skeleton) if self._task.has_words else None
+        towers = movable_towers(self._model.skeleton, self._model.adapter) * self._task.has_media
+        movable = (w.numel() for part in filter(None, [table, *towers]) for w in part.parameters())
         leaves = self._place.device == devices.CPU and not self._config.shard
         needs = Needs.estimate(
             self._model.skeleton,
@@ -127,7 +129,7 @@ class Planner:
             trainable=self._model.trainable,
             longest=int(lengths.max()),
             largest_step=(step or int(fullest.sum())) * (demands.samples or 1),
-            on_disk=table.weight.numel() if table and leaves else 0,
+            on_disk=sum(movable) if leaves else 0,
             packed_tables=is_gguf(self._model.source.base) and not self._model.quant,
             activations=self._activations,
         )

@@ -1,7 +1,6 @@
 """--matmul: which frozen weights training multiplies in 8-bit integers."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import nn
@@ -42,7 +41,7 @@ def choose(
     objective: Objective,
 ) -> EightBitRecord | None:
     """None if every product is to be in float."""
-    weights = _weights(runner.model)
+    weights = _weights(runner)
     if config.matmul == "float" or not any(isinstance(w, kernels.Packed) for w in weights.values()):
         if config.matmul == "int8":
             log.warning("--matmul int8 changes nothing: the model has no quantized layers.")
@@ -76,21 +75,21 @@ def choose(
     return EightBitRecord(forward=[] if objective.exact_forward else forward, backward=backward)
 
 
-def describe(record: EightBitRecord | None, model: Any) -> str:
+def describe(record: EightBitRecord | None, runner: Runner) -> str:
     if not record:
         return "Matrix products are in float."
     return (
         f"Matrix products are in 8-bit integers for {len(record.forward)} of "
-        f"{len(_weights(model))} layers forward, and {len(record.backward)} backward."
+        f"{len(_weights(runner))} layers forward, and {len(record.backward)} backward."
     )
 
 
 def choice_of(
-    record: EightBitRecord | None, model: Any, *, sharded: bool
+    record: EightBitRecord | None, runner: Runner, *, sharded: bool
 ) -> eight_bit.Choice | None:
     if not record:
         return None
-    forward, backward, weights = set(record.forward), set(record.backward), _weights(model)
+    forward, backward, weights = set(record.forward), set(record.backward), _weights(runner)
     if sharded:  # a sharded weight has no lasting address, so it is all of them or none
         if not forward == backward == weights.keys():
             log.warning("With --shard, this run goes on in float.")
@@ -106,16 +105,16 @@ def choice_of(
     return lambda weight: by_key.get(eight_bit.key_of(weight), eight_bit.FLOAT)
 
 
-def _weights(model: Any) -> dict[str, Weight]:
+def _weights(runner: Runner) -> dict[str, Weight]:
     """Of the packed linear layers and experts, and a frozen output head, by name."""
-    head = output_head(model)
+    head = output_head(model := runner.model)
     head, weights = getattr(head, "base_layer", head), dict[str, Weight]()
     for name, layer in model.named_modules():
         if isinstance(layer, PackedLinear | PackedStack):
             weights[name.removesuffix(".base_layer")] = layer.packed
         elif layer is head and type(layer) is nn.Linear and not layer.weight.requires_grad:
             weights[name.removesuffix(".base_layer")] = layer.weight
-    return weights
+    return runner.for_integers(weights)
 
 
 def _first_rows(examples: Examples) -> list[Example]:

@@ -1,4 +1,4 @@
-"""Holding less of a frozen embedding and output head in memory. No value changes."""
+"""Holding less of a frozen embedding, output head and tower in memory. No value changes."""
 
 import tempfile
 from contextlib import suppress
@@ -8,9 +8,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from nibbletune import devices, kernels
+from nibbletune.adapters.config import AdapterConfig
+from nibbletune.adapters.targeting import is_all_linear
 from nibbletune.hf import probes
+from nibbletune.hf.image_features import towers_are_trained
+from nibbletune.hf.towers import tower_names
 from nibbletune.kernels.cpu import CpuKernels
 from nibbletune.quant.storage import Disk
 
@@ -24,6 +29,26 @@ def movable_embedding(model: Any) -> nn.Embedding | None:
     if not isinstance(table, nn.Embedding) or table.weight.nbytes < _SMALLEST:
         return None
     return table if _is_untied(model, table.weight) else None
+
+
+def movable_towers(model: Any, adapter: AdapterConfig | None) -> list[nn.Module]:
+    """Of a model without weights. None if the adapter may reach into them."""
+    is_apart = adapter and is_all_linear(adapter.target_modules) and not adapter.modules_to_save
+    return list(map(model.get_submodule, tower_names(model))) if is_apart else []
+
+
+def put_towers_away(model: Any, folder: Path) -> None:
+    """Frozen ones see each image once. They are then read from a file, a block at a time."""
+    if model.device != devices.CPU or towers_are_trained(model):
+        return
+    with suppress(OSError), tempfile.TemporaryFile(dir=folder) as file:  # or they stay
+        disk = Disk(file)
+        for tower in map(model.get_submodule, tower_names(model)):
+            for weight in (each for each in tower.parameters() if each.is_floating_point()):
+                weight.data = disk.keep(weight.data)
+            blocks = (m for m in tower.modules() if isinstance(m, GradientCheckpointingLayer))
+            for part in (*blocks, tower):
+                part.register_forward_hook(lambda *_: disk.release_pages())
 
 
 def shrink(model: Any, folder: Path) -> None:

@@ -170,6 +170,8 @@ def _train_from(
         if config.shard:
             shard(model, place.device)
         elif task.has_words:
+            if task.has_media:
+                word_tables.put_towers_away(model, config.out.parent)
             word_tables.shrink(model, config.out.parent)
         optimizer = Optimizer(model, config, task.scales(model).weights)
         if start.checkpoint:
@@ -184,7 +186,7 @@ def _train_from(
                 progress.eight_bit = products.choose(
                     config, place, task, runner, examples, objective
                 )
-            say(products.describe(progress.eight_bit, model))
+            say(products.describe(progress.eight_bit, runner))
             loop = Loop(
                 config,
                 progress,

@@ -1,0 +1,186 @@
+"""Using a vision-language model. test_media_families.py compares each family with the stock one."""
+
+import io
+import json
+
+import media_files
+import pytest
+import serving
+import tiny
+import transformers
+from media_files import inline, picture, png
+from vision_models import ROWS, VISIONS
+
+import nibbletune as nt
+from nibbletune.decoding.stock import StockBatches
+from nibbletune.hf.image_features import Features
+from nibbletune.kernels import backend_for
+from nibbletune.kernels.cpu import CpuKernels
+
+PLACE = {"device": "cpu", "dtype": "float32"}
+SMOL = VISIONS["SmolVLM"]
+RED, BLUE = (inline(png(picture(colour))) for colour in ("red", "blue"))
+
+
+@pytest.fixture(scope="module")
+def smol(tmp_path_factory):
+    return SMOL.save(tmp_path_factory.mktemp("smol"))
+
+
+@pytest.fixture(scope="module")
+def colours(smol, tmp_path_factory):
+    """A run that names an image's colour, and its data."""
+    folder = tmp_path_factory.mktemp("colours")
+    data, out = media_files.write_classes(folder / "data"), folder / "run"
+    settings = {"max_steps": 60, "lr": 0.01, "prompt": "Colour?", "image_size": 28, "samples": 1}
+    nt.train(nt.TrainConfig(model=smol, data=data, out=out, **settings, **PLACE))
+    return out, data
+
+
+def user(*parts):
+    return {"role": "user", "content": [*parts, {"type": "text", "text": "Colour?"}]}
+
+
+def test_every_spelling_gives_the_same_example(smol, tmp_path):
+    picture("red").save(tmp_path / "a.png")
+    answer = {"role": "assistant", "content": "red"}
+    parts = [
+        {"type": "image_url", "image_url": {"url": RED, "detail": "low"}},
+        {"type": "image_url", "image_url": "a.png"},
+        {"type": "input_image", "image_url": RED},
+        *({"type": "image", key: "a.png"} for key in ("image", "path", "url")),
+        {"type": "image", "base64": RED.partition(",")[2]},
+    ]
+    llava = [{"from": "human", "value": "<image>Colour?"}, {"from": "gpt", "value": "red"}]
+    rows = [
+        *({"messages": [user(part), answer]} for part in parts),
+        {"messages": [user({"type": "image", "text": None}), answer], "images": ["a.png"]},
+        {"messages": [user(), answer], "image": "a.png"},
+        {"conversations": llava, "image": "a.png"},
+        {"question": "Colour?", "answer": "red", "file_name": "a.png"},
+        {"caption": "red", "image": "a.png"},
+        {"text": "red", "images": '["a.png"]'},
+    ]
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    shown = nt.preview(smol, data, rows=99, prompt="Colour?", image_size=28)
+    image = "<fake_token_around_image><global-img><image><fake_token_around_image>"
+    text = f"<|im_start|>user\n{image}Colour?<|im_end|>\n<|im_start|>assistant\nred<|im_end|>"
+    assert [(each.text, each.supervised) for each in shown] == [(text, "red<|im_end|>")] * len(rows)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (
+            {"messages": [user({"type": "image"}), {"role": "assistant", "content": "a"}]},
+            "place for 1",
+        ),
+        (
+            {"prompt": "<image><image>", "completion": "a", "image": RED},
+            "place for 2 images, and 1",
+        ),
+        ({"prompt": "a", "completion": "<image>", "image": RED}, "where there is no image"),
+        ({"prompt": "a", "completion": "a", "images": [RED] * 65}, "limit of 64 images"),
+        ({"prompt": "a", "completion": "a", "image": "http://a/b.png"}, "--media-column none"),
+        (
+            {"messages": [user(), user({"type": "image", "url": RED}) | {"role": "gpt"}]},
+            "an answer",
+        ),
+    ],
+)
+def test_rows_that_are_refused(smol, rows_file, row, message):
+    with pytest.raises(nt.NibbletuneError, match=f"line 1: .*{message}"):
+        nt.preview(smol, rows_file([row]))
+
+
+def test_text_that_only_mentions_files_stays_text(smol, llama, rows_file, caplog):
+    row = {"prompt": "a", "completion": "b"}
+    (plain,) = nt.preview(smol, rows_file([row]))
+    assert nt.preview(smol, rows_file([row | {"file_name": "main.py"}])) == [plain]
+    web = rows_file([row | {"image": "http://a/b.png"}])
+    assert nt.preview(smol, web, media_column="none") == [plain] and "not used" not in caplog.text
+    assert nt.preview(llama, web) and "are not used, only its text" in caplog.text
+
+
+def test_max_length_counts_the_text_and_never_cuts_an_image(smol, rows_file):
+    turns = [user({"type": "image", "url": RED}), {"role": "assistant", "content": "red"}]
+    (whole,) = nt.preview(smol, rows_file([{"messages": turns}]), max_length=33)
+    assert whole.tokens > 55 and whole.supervised == "red<|im_end|>"
+    long = [turns[0], {"role": "assistant", "content": "x" * 70}, *turns]
+    assert nt.preview(
+        smol, rows_file([{"messages": long}, {"messages": turns}]), max_length=33
+    ) == [whole]
+
+
+def test_a_frozen_tower_sees_each_image_once(smol, trained, rows_file, monkeypatch):
+    seen, encode = [], Features.of
+    monkeypatch.setattr(Features, "of", lambda *given: seen.append(1) or encode(*given))
+    trained(smol, rows_file(ROWS), max_steps=None, epochs=3, matmul="float")
+    assert len(seen) == len({image for row in ROWS for image in row["images"]}) == 7
+
+
+def test_it_is_asked_as_it_was_taught(colours, predicted, result, tmp_path, monkeypatch):
+    run, data = colours
+    assert "data:image/jpeg" in (run / "report.html").read_text()
+    if isinstance(backend_for(tiny.tokens()), CpuKernels):  # whose own decoder takes images
+        monkeypatch.delattr(StockBatches, "write")
+    assert predicted(run, data) == [name for name in sorted(media_files.COLOURS) for _ in "12"]
+    scored = nt.evaluate(run, data, generate=True, max_new_tokens=8, **PLACE)
+    assert (scored.exact_match, scored.base["exact_match"]) == (1, 0)
+    flags = ["--prompt", "Colour?", "--image", data / "green" / "1.png", "--dtype", "float32"]
+    assert result("generate", run, *flags)["text"] == "green"
+    assert nt.generate(run, "Colour?", images=picture("red"), **PLACE).text == "red"
+    assert nt.generate(run, [user({"type": "image", "url": BLUE})], **PLACE).text == "blue"
+
+    nt.merge(run, merged := tmp_path / "merged", dtype="float32")
+    rows = [{"images": [image], "prompt": "Colour?"} for image in (RED, BLUE)]
+    assert SMOL.answers(merged, rows) == ["red", "blue"] and predicted(merged, data)[2] == "green"
+    assert (
+        transformers.AutoProcessor.from_pretrained(merged).image_processor.size.longest_edge == 28
+    )
+    with pytest.raises(nt.NibbletuneError, match="calibrates on text"):
+        nt.merge(run, tmp_path / "packed", quant="nf4")
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5", pytest.param("LLaVA", marks=pytest.mark.exhaustive)])
+def test_a_chat_takes_a_picture_after_it_has_begun(name, result, tmp_path, monkeypatch):
+    base = VISIONS[name].save(tmp_path / "base")
+    picture("red").save(file := tmp_path / "my photo.png")
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"Hi\n/clear\n/image '{file}'\nColour?\n"))
+    found = result("chat", base, "--max-new-tokens", 6, "--dtype", "float32")
+    assert [found["text"]] == VISIONS[name].answers(base, [{"images": [RED], "prompt": "Colour?"}])
+    assert found["messages"][0]["content"][0] == {"type": "image", "path": str(file)}
+
+
+def test_the_server_takes_inline_images_and_no_files(colours):
+    run, data = colours
+    large = inline(png(picture("green", (1100, 1100))))
+    with serving.running(run) as server:
+        for address, colour in ((RED, "red"), (BLUE, "blue"), (large, "green"), (RED, "red")):
+            reply = server.chat([user({"type": "image_url", "image_url": {"url": address}})])
+            assert reply.choices[0].message.content == colour
+        assert len(large) > 2 * 2**20
+        assert (
+            server.ask("/predict", {"rows": [{"image": BLUE}]})[1]["rows"][0]["prediction"]
+            == "blue"
+        )
+        for address, message in (
+            (str(data / "red" / "0.png"), "must be inline"),
+            (f"{server.url}/health", "must be inline"),
+            (inline(b"no"), "is no image"),
+        ):
+            messages = [user({"type": "image_url", "image_url": {"url": address}})]
+            for path, body in (
+                ("/v1/chat/completions", {"model": server.models[0], "messages": messages}),
+                ("/predict", {"rows": [{"image": address}]}),
+                ("/predict", {"rows": [{"image": {"path": address}}]}),
+            ):
+                status, error = server.ask(path, body)
+                assert status == 400 and message in error["message"], json.dumps(error)
+
+
+def test_a_model_of_text_refuses_pictures(llama):
+    with pytest.raises(nt.NibbletuneError, match="takes no images"):
+        nt.generate(llama, "a", images=[picture("red")])
+    with pytest.raises(nt.NibbletuneError, match="--image-size is not for"):
+        nt.generate(llama, "a", image_size=64)
