@@ -56,7 +56,7 @@ def write_classes(folder, count=2):
     return folder
 
 
-_SIZES = [(28, 28), (56, 28), (30, 60)]
+_SIZES = [(32, 32), (56, 28), (30, 60)]
 PICTURES = [
     {"image": inline(png(picture(colour, _SIZES[n // 3 % 3], n))), "label": colour}
     for n, colour in enumerate([*COLOURS] * 3)

@@ -46,7 +46,10 @@ def save_perturbed(folder, architecture, settings, preprocessor):
     with torch.no_grad():
         for weight in model.parameters():
             weight.add_(torch.randn_like(weight), alpha=0.05)
-    model.save_pretrained(folder)
+    stored = {
+        n: t for n, t in model.state_dict().items() if "masked_spec" not in n
+    }  # as on the Hub
+    model.save_pretrained(folder, state_dict=stored)
     (folder / "preprocessor_config.json").write_text(json.dumps(preprocessor))
     return folder
 

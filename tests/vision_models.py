@@ -151,13 +151,14 @@ def _gemma_4(name, **text):
     return Vision(
         "Gemma4ForConditionalGeneration",
         settings | _towers(text, vision),
-        ["<|image|>", "<|image>", "<image|>"],
+        ["<|image|>", "<|image>", "<image|>", "<|audio>", "<audio|>"],
         "<|image|>",
         {"image_processor_type": "Gemma4ImageProcessor", "max_soft_tokens": 70}
         | {"patch_size": 2, "pooling_kernel_size": 2},
         {"processor_class": "Gemma4Processor"},
         as_gemma_4,
-        {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"},
+        {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
+        | {"boa_token": "<|audio>", "eoa_token": "<audio|>"},
     )
 
 

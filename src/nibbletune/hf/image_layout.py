@@ -106,7 +106,7 @@ class ImageLayout:
 
     def _processed(self, text: str, picture: Any, size: int | None) -> dict[str, Any]:
         options = {"add_special_tokens": False, "return_text_replacement_offsets": True}
-        options |= self.settings_for(size)
+        options |= {"padding": False, **self.settings_for(size)}
         with self._lock:
             found = self._processor(text=[text], images=[[picture]], return_tensors="pt", **options)
         return dict(found)
@@ -154,8 +154,10 @@ class _Pixtral:
         self._end = settings.get("image_end_token", "[IMG_END]")
 
     def __call__(self, text: list[str], images: Any, **options: Any) -> dict[str, Any]:
-        size = {"size": options["size"]} if "size" in options else {}
-        found = dict(self._images(images[0], patch_size=self._side, return_tensors="pt", **size))
+        size, ((picture,),) = {"size": options["size"]} if "size" in options else {}, images
+        if max(picture.size) <= self._side:  # Mistral 3 fails on an image of one token
+            picture = picture.resize((2 * self._side, 2 * self._side))
+        found = dict(self._images([picture], patch_size=self._side, return_tensors="pt", **size))
         rows, columns = (found["image_sizes"][0] // self._side).tolist()
         lines = self._break.join([self.image_token * columns] * rows) + self._end
         whole = text[0].replace(self.image_token, lines)

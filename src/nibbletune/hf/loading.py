@@ -32,6 +32,7 @@ from nibbletune.hf.packed_cache import cached_packing
 from nibbletune.hf.quant_config import QuantConfig, adopt_stored_quantization
 from nibbletune.hf.saving import remember_unloaded_tensors
 from nibbletune.hf.weight_files import identify, reading_tensor_by_tensor, stored_file
+from nibbletune.quant.layers import LOADED_MARK
 from nibbletune.quant.storage import current_disk
 from nibbletune.quant.tensor import require_finite
 
@@ -45,6 +46,8 @@ _TOKENIZER_FILES += r"|.*\.jinja"
 # Any other option of from_pretrained might change which weights are packed, or their values.
 _CACHEABLE_OPTIONS = {*HUB_OPTIONS, "attn_implementation", "device_map", "ignore_mismatched_sizes"}
 _CACHEABLE_OPTIONS |= {"quantization_config", "trust_remote_code", "use_kernels", "use_safetensors"}
+
+_ONLY_FOR_MASKING = "masked_spec_embed"  # which the published wav2vec2 lacks, and we never use
 
 # None: as stored. "none": float.
 Quant = QuantConfig | Literal["none"] | None
@@ -153,6 +156,9 @@ def _require_weights(
     model: Any, report: dict[str, Any], source: str, *, may_be_new: bool, headless: bool
 ) -> None:
     missing = sorted(report["missing_keys"])
+    for name in [name for name in missing if name.endswith(_ONLY_FOR_MASKING)]:
+        vars(model.get_parameter(name).requires_grad_(False).zero_())[LOADED_MARK] = True
+        missing.remove(name)
     misshapen = sorted(name for name, *_ in report["mismatched_keys"])
     if may_be_new:
         backbone = "" if headless else f"{model.base_model_prefix}."

@@ -45,7 +45,11 @@ class CausalLM(WritingTask):
         given = data.columns
         if given.label or given.pair or not cls.stored_in(source):
             return Fit.NO
-        return Fit.NO if data.sample(given, 1) is None else Fit.POSSIBLE
+        return (
+            Fit.NO
+            if data.sample(cls.columns(given, legacy=data.legacy), 1) is None
+            else Fit.POSSIBLE
+        )
 
     @classmethod
     def columns(cls, given: Columns, *, legacy: bool = False) -> Columns:

@@ -1,5 +1,6 @@
 """`classify`, for a model that takes an image or a sound."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from nibbletune.data.media.shelf import key_for
 from nibbletune.data.records import Fields, Record
 from nibbletune.data.row_encoder import Draft, RowEncoder
 from nibbletune.data.texts import answer_of
+from nibbletune.errors import muted
 from nibbletune.formats.prompting import Prompting
 from nibbletune.hf import preprocessors
 from nibbletune.hf.activations import Activations, activations
@@ -71,6 +73,11 @@ class _ClassifyMedia(Classify):
         return cls.with_new_head(data)
 
     @classmethod
+    def labels_in(cls, data: DataSets) -> tuple[Counter[str], bool]:
+        with muted():  # the notes come when the examples are read
+            return super().labels_in(data)
+
+    @classmethod
     def columns(cls, given: Columns, *, legacy: bool = False) -> Columns:
         return task_columns.classify_media(given, cls.kind)
 
@@ -111,7 +118,7 @@ class _ClassifyMedia(Classify):
         )
 
     def activations(self, skeleton: Any, example: Example) -> Activations:
-        inputs = on_device(skeleton, self.inputs([example]))
+        inputs = on_device(skeleton.to("meta"), self.inputs([example]))
         return activations(skeleton, lambda: skeleton(**inputs))
 
     @contextmanager

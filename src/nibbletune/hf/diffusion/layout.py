@@ -30,7 +30,7 @@ def library() -> Any:
 class PipelineConfig(PreTrainedConfig):
     """Takes the place of a model's config, so that any job can ask what the model is."""
 
-    model_type = PIPELINE_TYPE
+    model_type, has_no_defaults_at_init = PIPELINE_TYPE, True
     pipeline_index: dict[str, Any]
     part_settings: dict[str, dict[str, Any]]  # of the denoiser, the VAE and the scheduler
 
@@ -77,13 +77,14 @@ def read_config(source: str, revision: str | None) -> PipelineConfig | None:
     base = BaseRecord(source=source, revision=revision)
     if not stored_file(base, PIPELINE_INDEX):
         return None
-    config, index = PipelineConfig(), _json(base, PIPELINE_INDEX)
+    index = _json(base, PIPELINE_INDEX)
     if str(name := index.get("_class_name")) not in FAMILIES:
         raise NibbletuneError(
             f"{source} is a {name!s:.60}. Of diffusers' pipelines, nibbletune trains "
             f"{some_of(FAMILIES)}."
         )
-    config.pipeline_index, config.name_or_path = index, source
+    config = PipelineConfig(pipeline_index=index, part_settings={})
+    config.name_or_path = source
     denoiser = config.family.denoiser
     config.part_settings = {part: _json(base, f"{part}/config.json") for part in (denoiser, "vae")}
     config.part_settings["scheduler"] = _json(base, "scheduler/scheduler_config.json")

@@ -3,10 +3,11 @@
 import gc
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import transformers
 
 from nibbletune import devices
 from nibbletune.errors import NibbletuneError
@@ -76,7 +77,8 @@ class Parts:
 
     @contextmanager
     def _only(self, wanted: list[str], device: torch.device, dtype: torch.dtype) -> Iterator[Any]:
-        kind = getattr(library(), self._config.pipeline_index["_class_name"])
+        with _quiet():
+            kind = getattr(library(), self._config.pipeline_index["_class_name"])
         takes = inspect.signature(kind.__init__).parameters
         listed = [name for name, v in self._config.pipeline_index.items() if isinstance(v, list)]
         absent = dict.fromkeys(name for name in listed if name in takes and name not in wanted)
@@ -110,14 +112,12 @@ class Parts:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """It would show a bar for each part, and warn of those that are left out."""
-    logging = library().utils.logging
-    level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
+    """There would be a bar for each part, and warnings of those that are left out."""
+    with ExitStack() as undo:
+        for logging in (library().utils.logging, transformers.logging):
+            undo.callback(logging.set_verbosity, logging.get_verbosity())
+            logging.set_verbosity_error()
+        if (logging := library().utils.logging).is_progress_bar_enabled():
+            undo.callback(logging.enable_progress_bar)
+            logging.disable_progress_bar()
         yield
-    finally:
-        logging.set_verbosity(level)
-        if has_bars:
-            logging.enable_progress_bar()
