@@ -11,6 +11,7 @@ from nibbletune.jobs import quantize as quantizing
 from nibbletune.jobs.merge import floats as merge
 from nibbletune.quant import storage
 from nibbletune.quant.model import packed_hash
+from nibbletune.tasks import task
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def saved_from_disk(monkeypatch):
 
     monkeypatch.setattr(saving, "_SMALLEST_SHARD", 20_000)
     monkeypatch.setattr(storage, "_SMALLEST_WINDOW", 5_000)
-    for module in (merge, quantizing):
+    for module in (task, quantizing):
         monkeypatch.setattr(module, "save_in_shards", save)
     return shares
 

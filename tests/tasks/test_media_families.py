@@ -1,4 +1,4 @@
-"""Each family of models for images and sound, in NF4, against stock transformers and peft."""
+"""Each family of models for images and sound, quantized, against stock transformers and peft."""
 
 from functools import partial
 
@@ -77,7 +77,9 @@ def test_the_loss_the_gradients_and_the_merge_are_the_stock_ones(
     base, data = case.save(tmp_path / "base"), rows_file(case.rows)
     run = trained(base, data, lr=0.005, language="French" if name == "Whisper" else None)
     assert "one example at a time" not in caplog.text and "no memory plan" not in caplog.text
-    _, merged = compare_with_stock(case, base, run, data, tmp_path)
+    model, merged = compare_with_stock(case, base, run, data, tmp_path)
+    kinds = {layer.quant_type for layer in packed_layers(model).values()}
+    assert kinds == {"int8" if name == "ResNet" else "nf4"}
     asked = rows_file(case.questions, "asked.jsonl")
     assert predicted(run, asked, max_new_tokens=6) == case.stock_predictions(merged, case.questions)
 

@@ -227,8 +227,8 @@ def _part(value: object) -> str:
     kind, key = key_of(part.get("type", "text")), "refusal" if "refusal" in part else "text"
     if kind in PARTS:
         raise NibbletuneError(
-            f"a content part is '{kind}'. Images need a vision-language model, and the objective "
-            "'supervised'."
+            f"only text can be read here, and a content part is '{kind}'. Images need a "
+            "vision-language model, and the objective 'supervised'."
         )
     if kind not in _TEXT_PARTS or key not in part:
         raise NibbletuneError(f"only text can be trained on, and a content part is '{kind[:40]}'.")

@@ -15,7 +15,7 @@ _KEEP_THEIR_INPUT = (nn.LayerNorm, nn.GroupNorm, nn.BatchNorm2d, nn.Linear, nn.C
 class Activations(NamedTuple):
     """Counts of values, for one example."""
 
-    blocks: list[int]  # that each block keeps
+    blocks: list[int]  # that each block keeps, in the order in which they are recomputed
     between: int  # the inputs of all the blocks
     largest: int  # of any one result outside them
 
@@ -23,18 +23,20 @@ class Activations(NamedTuple):
 @torch.no_grad()
 def activations(skeleton: Any, run: Callable[[], object]) -> Activations:
     """Each layer's result is the input of another, which keeps it."""
-    blocks, kept, between, outside = repeated_layers(skeleton), list[int](), [0], [0]
-    inside = {layer for block in blocks for layer in block.modules()}
+    blocks, between, outside = repeated_layers(skeleton), [0], [0]
+    kept = dict.fromkeys(blocks, 0)
+    inside = {layer: block for block in blocks for layer in block.modules()}
 
     def enter(block: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> None:
-        kept.append(0)
         between.append(next(filter(torch.is_tensor, (*inputs, *named.values()))).numel())
 
     def note(layer: nn.Module, inputs: tuple[Any, ...], result: torch.Tensor) -> None:
         if layer not in inside:
             outside.append(result.numel())
-        elif kept:  # a layer that narrows has a wide input from an activation
-            kept[-1] += result.numel() + inputs[0].numel() * (inputs[0].numel() > result.numel())
+        else:  # a layer that narrows has a wide input from an activation
+            kept[inside[layer]] += result.numel() + inputs[0].numel() * (
+                inputs[0].numel() > result.numel()
+            )
 
     with ExitStack() as hooks:
         for block in blocks:
@@ -43,4 +45,4 @@ def activations(skeleton: Any, run: Callable[[], object]) -> Activations:
             if isinstance(layer, _KEEP_THEIR_INPUT):
                 hooks.enter_context(layer.register_forward_hook(note))
         run()
-    return Activations(kept or [sum(outside)], sum(between), max(outside))
+    return Activations([*kept.values()] or [sum(outside)], sum(between), max(outside))

@@ -1,5 +1,7 @@
 """transformers' image processors and feature extractors."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import transformers
@@ -22,14 +24,25 @@ def feature_extractor(base: BaseRecord) -> Any:
 def _loaded(auto: Any, base: BaseRecord, kind: str, **options: str) -> Any:
     offline = if_downloaded(str(base.source), base.revision, r"(.*processor_)?config\.json")
     try:
-        return auto.from_pretrained(
-            base.source, revision=base.revision, trust_remote_code=False, **options, **offline
-        )
+        with only_errors(transformers.logging):  # it would advise installing torchvision
+            return auto.from_pretrained(
+                base.source, revision=base.revision, trust_remote_code=False, **options, **offline
+            )
     except Exception as error:  # a damaged file can raise any kind
         raise NibbletuneError(
             f"Cannot load the settings with which {base.source} prepares {kind} "
             f"(preprocessor_config.json): {why_not_served(error)}"
         ) from error
+
+
+@contextmanager
+def only_errors(logging: Any) -> Iterator[None]:
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
 
 
 class NoTokenizer:

@@ -22,7 +22,7 @@ from nibbletune.data.media.shelf import key_for
 from nibbletune.data.records import Fields, Record
 from nibbletune.data.row_encoder import Draft, RowEncoder
 from nibbletune.data.texts import answer_of
-from nibbletune.errors import muted
+from nibbletune.errors import log, muted
 from nibbletune.formats.prompting import Prompting
 from nibbletune.hf import preprocessors
 from nibbletune.hf.activations import Activations, activations
@@ -30,6 +30,7 @@ from nibbletune.hf.loading import Quant
 from nibbletune.hf.media_models import classified_kind
 from nibbletune.hf.media_tuning import tuned_for_media
 from nibbletune.hf.quant_config import QuantConfig
+from nibbletune.models.plan import skeleton_of
 from nibbletune.models.sources import Source
 from nibbletune.progress import say
 from nibbletune.tasks.classify import Classify, LabelReader
@@ -39,6 +40,7 @@ from nibbletune.tasks.media import MediaEncoder, MediaRunner, media_in, media_of
 from nibbletune.tasks.task import Fit
 
 MOST_SECONDS = 60
+_HEAD = "classifier"
 _PIXELS_OF_A_POSITION, _SECONDS_OF_A_POSITION = 16 * 16, 0.02
 _SHORTEST_SECONDS = 0.1  # a shorter sound is padded, since a model's first layers need some width
 
@@ -99,23 +101,26 @@ class _ClassifyMedia(Classify):
     def inputs(self, examples: Sequence[Example]) -> dict[str, torch.Tensor]:
         raise NotImplementedError
 
+    def usual_quant(self, source: Source) -> str:
+        """In NF4, ResNet-50's features have a cosine of 0.1 with its own, and in int8 of 0.99."""
+        skeleton = skeleton_of(self.applied_to(source))
+        return "int8" if skeleton and _only_convolutions(skeleton) else "nf4"
+
     def planned(self, skeleton: Any, quant: Quant, adapter: AdapterConfig) -> Quant:
-        """peft's wrapper for this task type would pass the model tokens."""
-        adapter.task_type = None
-        adapter.modules_to_save = [*(adapter.modules_to_save or ()), "classifier"]
-        layers = {n: m for n, m in skeleton.named_modules() if not n.startswith("classifier")}
-        if any(type(layer) is nn.Linear for layer in layers.values()):
+        adapter.task_type = None  # peft's wrapper for it would pass the model tokens
+        adapter.modules_to_save = [*(adapter.modules_to_save or ()), _HEAD]
+        if not (convolutions := _only_convolutions(skeleton)):
             return quant
-        plain = [name for name, m in layers.items() if type(m) is nn.Conv2d and m.groups == 1]
         if is_all_linear(adapter.target_modules):
             say("The model has no linear layers, so its convolutions get the adapters.")
-            adapter.target_modules = plain
+            adapter.target_modules = convolutions
         if not isinstance(quant, QuantConfig):
             return quant
+        if quant.type != "int8":
+            log.warning(f"Such a model loses much in {quant.type}. Leave --quant out, for int8.")
         # The first convolution is tiny, and all that follows depends on it.
-        return replace(
-            quant, layer_types=("linear", "conv2d"), skip_modules=[plain[0], "classifier"]
-        )
+        spared = [convolutions[0], _HEAD]
+        return replace(quant, layer_types=("linear", "conv2d"), skip_modules=spared)
 
     def activations(self, skeleton: Any, example: Example) -> Activations:
         inputs = on_device(skeleton.to("meta"), self.inputs([example]))
@@ -183,6 +188,14 @@ class ClassifySounds(_ClassifyMedia):
         samples = torch.from_numpy(read_sound(media, rate, seconds, "Cut it into pieces."))
         missing = max(int(_SHORTEST_SECONDS * rate) - len(samples), 0)
         return nn.functional.pad(samples, (0, missing)).numpy()
+
+
+def _only_convolutions(skeleton: Any) -> list[str]:
+    """Those that can be adapted. None if the model has linear layers beside its head."""
+    layers = {name: m for name, m in skeleton.named_modules() if not name.startswith(_HEAD)}
+    if any(type(layer) is nn.Linear for layer in layers.values()):
+        return []
+    return [name for name, m in layers.items() if type(m) is nn.Conv2d and m.groups == 1]
 
 
 @dataclass(frozen=True)

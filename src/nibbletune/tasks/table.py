@@ -7,15 +7,17 @@ from nibbletune.data.data_sets import DataSets
 from nibbletune.data.task_columns import suits_no_task
 from nibbletune.errors import NibbletuneError
 from nibbletune.hf.classes import LABEL_HEADS
+from nibbletune.hf.media_models import classified_kind, is_pipeline, reads_text
 from nibbletune.models.sources import Source
 from nibbletune.settings import TASKS, known_task
 from nibbletune.tasks.task import Task
 
 # Modules whose TASKS are tasks of the table, for another kind of model.
 _VARIANTS = ("classify_media", "vision_lm")
+_KINDS = {"image": "an image", "sound": "a speech", None: "a text"}
 _MODELS_FOR = {
-    "transcribe": " To transcribe, use Whisper, as openai/whisper-small.",
-    "text-to-image": " To draw, use a diffusers pipeline of Stable Diffusion or Flux.",
+    "transcribe": "To transcribe, use Whisper, as openai/whisper-small.",
+    "text-to-image": "To draw, use a diffusers pipeline of Stable Diffusion or Flux.",
 }
 
 
@@ -37,11 +39,10 @@ def tasks_for(source: Source) -> dict[str, type[Task]]:
 def task_for(source: Source, name: str) -> type[Task]:
     if (name := known_task(name)) in (tasks := tasks_for(source)):
         return tasks[name]
-    flags = " or ".join(f"--task {other}" for other in tasks) if len(tasks) < 3 else "text"
-    raise NibbletuneError(
-        f"{source.base} ({source.config().model_type}) cannot be used for {name}. It is for "
-        f"{flags}.{_MODELS_FOR.get(name, '')}"
-    )
+    config, flags = source.config(), " or ".join(f"--task {other}" for other in tasks)
+    kind = "a diffusion" if is_pipeline(config) else _KINDS[classified_kind(config)]
+    use = _MODELS_FOR.get(name, "") if reads_text(config) else f"It is for {flags}."
+    raise NibbletuneError(f"{source.base} is {kind} model, and cannot be used for {name}. {use}")
 
 
 def own_task(source: Source) -> type[Task] | None:

@@ -210,6 +210,10 @@ class Task(ABC):
         """What loads as this task's model."""
         return replace(source, head=self.head)
 
+    def usual_quant(self, source: Source) -> str:
+        """The default of --quant."""
+        return "nf4"
+
     def planned(self, skeleton: Any, quant: Quant, adapter: AdapterConfig) -> Quant:
         """May change a new run's adapter, and returns how its base is to be quantized."""
         return sparing_towers(skeleton, quant, adapter, has_images=self.has_media)

@@ -49,7 +49,7 @@ _PADDING = -100  # among labels
 
 
 class Transcribe(Task):
-    name, noun = "transcribe", "a speech recogniser"
+    name, noun = "transcribe", "a speech model"
     head, pipeline_tag = TaskType.SEQ_2_SEQ_LM, "automatic-speech-recognition"
     options, has_media, has_words = ("language",), True, False  # its vocabulary stays as it is
     scores_by_writing = True
@@ -192,7 +192,7 @@ class Transcribe(Task):
         )
 
     def export(self, model: Any, source: Source, tokenizer: Any, folder: Path) -> None:
-        if source.adapter and (language := prompting_of(source, tokenizer).language):
+        if source.adapter and tokenizer and (language := prompting_of(source, tokenizer).language):
             whisper.always_transcribe(model.generation_config, language)
 
 

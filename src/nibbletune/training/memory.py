@@ -1,5 +1,6 @@
 """The memory plan: how many tokens a pass takes, and how many layers run twice."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +22,8 @@ _FEWEST_TOKENS = 128
 _UNPACKING_IN_TOKENS = 40  # a pass costs as much as this many more tokens would
 _FORWARD_SHARE = 0.48  # of a step's time
 _LAYERS_AT_WORK = 1.5  # gradients and temporaries, in units of what one layer keeps
-_RESULTS_AT_WORK = 3  # of a layer outside the blocks
+_AT_WORK = 3.5  # times the largest block, where they differ: memory of one size serves no other
+_UNCOUNTED = 1.25  # a block also keeps results that are no layer's, such as those of a gate
 _HEAD_BYTES_PER_TOKEN = 40_000  # slices of the logits
 _SLACK = 200 << 20  # the allocator's, and code that a step is the first to load
 _MARGIN = 1.03  # the gaps in the heap and the kernels' own buffers grow with the model
@@ -62,6 +64,7 @@ class Needs:
     shared: int = 0  # tokens that a pass may have beyond its size
     cache: float = 0  # that sampling would use, in turns with the passes
     least_cache: float = 0  # and that it must have
+    sizes: Sequence[float] = ()  # of the layers in units of `kept`, if they differ
 
     @classmethod
     def estimate(
@@ -98,18 +101,11 @@ class Needs:
         layers = repeated_layers(skeleton) or [skeleton]
         if activations:
             blocks, between, largest = activations
-            # Blocks differ in size, and the plan counts on those of the mean size.
-            fixed += (_LAYERS_AT_WORK * max(blocks) + _RESULTS_AT_WORK * largest) * dtype.itemsize
-            unit = dtype.itemsize / len(layers) / longest
-            return cls(
-                fixed,
-                len(layers),
-                sum(blocks) * unit,
-                between * unit,
-                longest,
-                largest_step,
-                loaded,
-            )
+            fixed += _AT_WORK * (max(blocks) + largest) * dtype.itemsize
+            mean, unit = sum(blocks) / len(layers), dtype.itemsize / longest
+            each = (_UNCOUNTED * mean * unit, between / len(layers) * unit)
+            needs = cls(fixed, len(layers), *each, longest, largest_step, loaded)
+            return replace(needs, sizes=[size / mean for size in blocks])
         width = _table_shape(skeleton)[1]
         outputs = sum(_output_width(module) for layer in layers for module in layer.modules())
         chosen = getattr(skeleton.config, "num_experts_per_tok", 1)
@@ -131,7 +127,8 @@ class Needs:
 
     def plan(self, tokens_per_pass: int, recomputed: int) -> Plan:
         tokens = max(self.longest, min(tokens_per_pass + self.shared, self.largest_step))
-        whole = max(self.layers - recomputed, 1) + _LAYERS_AT_WORK
+        left = sum(self.sizes[recomputed:]) if self.sizes else self.layers - recomputed
+        whole = max(left, 1) + _LAYERS_AT_WORK
         per_token = whole * self.kept + recomputed * self.boundary + _HEAD_BYTES_PER_TOKEN
         working = max(tokens * per_token, self.least_cache)
         peak = max(self.loading, self.fixed + working) * _MARGIN + _SLACK

@@ -15,6 +15,7 @@ from nibbletune.formats.run import BaseRecord
 from nibbletune.hf.diffusion.families import Text
 from nibbletune.hf.diffusion.layout import PipelineConfig, library
 from nibbletune.hf.hub import why_not_served
+from nibbletune.hf.preprocessors import only_errors
 from nibbletune.hf.weight_files import weight_files
 
 
@@ -113,11 +114,9 @@ class Parts:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """There would be a bar for each part, and warnings of those that are left out."""
-    with ExitStack() as undo:
-        for logging in (library().utils.logging, transformers.logging):
-            undo.callback(logging.set_verbosity, logging.get_verbosity())
-            logging.set_verbosity_error()
-        if (logging := library().utils.logging).is_progress_bar_enabled():
+    logging = library().utils.logging
+    with only_errors(logging), only_errors(transformers.logging), ExitStack() as undo:
+        if logging.is_progress_bar_enabled():
             undo.callback(logging.enable_progress_bar)
             logging.disable_progress_bar()
         yield

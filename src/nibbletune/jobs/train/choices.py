@@ -22,7 +22,7 @@ from nibbletune.settings import GGUF_UNADAPTED, TrainConfig, parsed_targets
 from nibbletune.tasks.task import Task
 
 
-def choose_quant(config: TrainConfig, source: Source) -> Quant:
+def choose_quant(config: TrainConfig, source: Source, task: Task) -> Quant:
     as_stored = source.record or stored_settings(source.config())
     check_quant_settings(config, as_stored=bool(as_stored))
     if config.init == "loftq" and not source.adapter and foreign_settings(source.config()):
@@ -38,7 +38,8 @@ def choose_quant(config: TrainConfig, source: Source) -> Quant:
             f"{source.base} is in float, and is quantized to nf4 for training. For a GGUF adapter "
             "that is exactly the trained model, add --quant none."
         )
-    return QuantConfig(config.quant or "nf4", config.quant_block_size, config.double_quant)
+    kind = config.quant or task.usual_quant(source)
+    return QuantConfig(kind, config.quant_block_size, config.double_quant)
 
 
 def choose_adapter(config: TrainConfig, source: Source, task: Task) -> AdapterConfig | None:
@@ -74,13 +75,13 @@ def choose_adapter(config: TrainConfig, source: Source, task: Task) -> AdapterCo
         use_rslora=config.rslora,
         use_dora=config.method == "dora",
         init_lora_weights=True if config.init in ("default", "calibrated") else config.init,
-        loftq_config=_loftq(config),
+        loftq_config=_loftq(config, task.usual_quant(source)),
         target_parameters=config.target_parameters,
         **common,
     )
 
 
-def _loftq(config: TrainConfig) -> LoftQConfig | None:
+def _loftq(config: TrainConfig, usual: str) -> LoftQConfig | None:
     if config.init != "loftq":
         return None
-    return LoftQConfig(BITS[config.quant or "nf4"], config.loftq_iters)
+    return LoftQConfig(BITS[config.quant or usual], config.loftq_iters)

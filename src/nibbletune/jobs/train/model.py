@@ -32,7 +32,7 @@ from nibbletune.training.placement import Placement
 
 
 def plan_model(config: TrainConfig, source: Source, task: Task) -> ModelPlan:
-    quant, adapter = choose_quant(config, source), choose_adapter(config, source, task)
+    quant, adapter = choose_quant(config, source, task), choose_adapter(config, source, task)
     source, trainable = task.applied_to(source, training=True), 0
     if skeleton := skeleton_of(source):
         if adapter:
