@@ -11,7 +11,7 @@ from statistics import median
 from typing import NamedTuple
 
 import work
-from objectives import Figures, run
+from objectives import Figures, compared, run
 
 IMAGE_SIZE = 512
 
@@ -66,15 +66,7 @@ def main() -> None:
             flags = ["--out", Path(folder, "run"), "--overwrite", "--samples", 0, "--device", "cpu"]
             return run("-m", "nibbletune", "train", *shared, *job.flags, *flags, "--json")
 
-        trials = {}
-        for settings in args.peer:
-            trials[settings] = peer(settings)
-            print(f"peer, {settings}: {describe(trials[settings])}", flush=True)
-        best = min(trials, key=lambda settings: trials[settings]["seconds"])
-        pairs = []
-        for index in range(args.repeats):
-            pairs.append((ours(), peer(best) if index else trials[best]))
-            print("nibbletune: {}; peer: {}".format(*map(describe, pairs[-1])), flush=True)
+        trials, best, pairs = compared(ours, peer, args.peer, args.repeats, describe)
     speeds = sorted(theirs["seconds"] / own["seconds"] for own, theirs in pairs)
     memory = median(own["peak_memory_mb"] for own, _ in pairs)
     shares = (f"{memory / trials[each]['peak_memory_mb']:.2f} of {each}" for each in trials)

@@ -8,6 +8,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -46,6 +47,25 @@ def describe(figures: Figures) -> str:
     return "{seconds:.1f} s, {tokens:,.0f} tokens, {peak_memory_mb:,.0f} MB".format(**figures)
 
 
+def compared(
+    ours: Callable[[], Figures],
+    peer: Callable[[str], Figures],
+    tried: list[str],
+    repeats: int,
+    describe: Callable[[Figures], str],
+) -> tuple[dict[str, Figures], str, list[tuple[Figures, Figures]]]:
+    """The peer's figures with each setting, the fastest of those, and pairs of runs with that."""
+    trials, pairs = {}, []
+    for settings in tried:
+        trials[settings] = peer(settings)
+        print(f"peer, {settings}: {describe(trials[settings])}", flush=True)
+    best = min(trials, key=lambda settings: trials[settings]["seconds"])
+    for index in range(repeats):
+        pairs.append((ours(), peer(best) if index else trials[best]))
+        print("nibbletune: {}; peer: {}".format(*map(describe, pairs[-1])), flush=True)
+    return trials, best, pairs
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("objective", choices=["dpo", "grpo"])
@@ -81,17 +101,7 @@ def main() -> None:
                 "-m", "nibbletune", "train", *shared, *flags, "--lr", work.LEARNING_RATE, "--json"
             )
 
-        trials = {}
-        for settings in args.peer:
-            trials[settings] = peer(settings)
-            print(f"peer, {settings}: {describe(trials[settings])}", flush=True)
-        best = min(trials, key=lambda settings: trials[settings]["seconds"])
-        pairs = []
-        for index in range(args.repeats):
-            pairs.append((ours(), peer(best) if index else trials[best]))
-            print(
-                f"nibbletune: {describe(pairs[-1][0])}; peer: {describe(pairs[-1][1])}", flush=True
-            )
+        _, best, pairs = compared(ours, peer, args.peer, args.repeats, describe)
     speeds = sorted(theirs["seconds"] / own["seconds"] for own, theirs in pairs)
     memory = median(own["peak_memory_mb"] / theirs["peak_memory_mb"] for own, theirs in pairs)
     print(

@@ -10,7 +10,7 @@ import tiny
 import torch
 import transformers
 import vision_models
-from task_cases import Case, assert_stock_gradients, our_loss
+from task_cases import CASES, Case, assert_stock_gradients, our_loss
 
 import nibbletune as nt
 from nibbletune import devices
@@ -34,15 +34,7 @@ FAMILIES |= {
     )
     for name in media_models.CLASSIFIERS
 }
-FAMILIES["Whisper"] = Case(
-    "transcribe",
-    media_models.save_whisper,
-    media_models.TRANSCRIPTS,
-    "AutoModelForSpeechSeq2Seq",
-    media_models.transcript_loss,
-    media_models.transcripts,
-    "",
-)
+FAMILIES["Whisper"] = CASES["transcribe"]
 _QUICK = ("SmolVLM", "Qwen3-VL", "Gemma 3", "ResNet", "wav2vec2", "Whisper")
 
 

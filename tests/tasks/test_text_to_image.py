@@ -115,8 +115,7 @@ def generated(model, folder, **options):
     "family",
     [
         "SDXL",
-        "Flux",
-        *(pytest.param(n, marks=pytest.mark.exhaustive) for n in ("SD 1.5", "SD 2", "SD3")),
+        *(pytest.param(n, marks=pytest.mark.exhaustive) for n in ("SD 1.5", "SD 2", "SD3", "Flux")),
     ],
 )
 def test_the_loss_the_gradients_and_the_pictures_are_diffusers_own(
@@ -209,6 +208,7 @@ def test_the_whole_job(sd, photos, result, tmp_path):
     ).all()
 
 
+@pytest.mark.exhaustive
 def test_a_loftq_run_exports_what_it_learnt_for_the_float_pipeline(sd, photos, trained, tmp_path):
     first = trained(sd, photos, init="loftq", rank=8, max_steps=2, out=tmp_path / "first")
     run = trained(first, photos, max_steps=2)

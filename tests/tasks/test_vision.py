@@ -2,9 +2,11 @@
 
 import io
 import json
+import shutil
 
 import media_files
 import pytest
+import real_templates
 import serving
 import tiny
 import transformers
@@ -12,10 +14,14 @@ from media_files import inline, picture, png
 from vision_models import ROWS, VISIONS
 
 import nibbletune as nt
+from nibbletune.data.columns import Columns
 from nibbletune.decoding.stock import StockBatches
 from nibbletune.hf.image_features import Features
 from nibbletune.kernels import backend_for
 from nibbletune.kernels.cpu import CpuKernels
+from nibbletune.models.sources import resolve
+from nibbletune.tasks.reader import Reader
+from nibbletune.tasks.vision_lm import VisionLM
 
 PLACE = {"device": "cpu", "dtype": "float32"}
 SMOL = VISIONS["SmolVLM"]
@@ -91,6 +97,40 @@ def test_every_spelling_gives_the_same_example(smol, tmp_path):
 def test_rows_that_are_refused(smol, rows_file, row, message):
     with pytest.raises(nt.NibbletuneError, match=f"line 1: .*{message}"):
         nt.preview(smol, rows_file([row]))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("name", "template"),
+    [
+        ("SmolVLM", "smolvlm"),
+        ("Qwen3-VL", "qwen3_vl"),
+        ("Qwen3.5", "qwen3_5_nothink"),
+        ("Qwen3.5", "qwen3_5_think"),
+        ("Gemma 3", "gemma3"),
+        ("Gemma 4", "gemma4"),
+        ("Mistral 3", "mistral_medium_3_5"),
+        ("LLaVA", "llava_next"),
+    ],
+)
+def test_a_real_template_places_each_image(name, template, rows_file, tmp_path):
+    """The last answer follows the very tokens that stock transformers would ask with."""
+    base = VISIONS[name].save(tmp_path / "base")
+    shutil.copyfile(real_templates.FOLDER / f"{template}.jinja", base / "chat_template.jinja")
+    after = {"role": "user", "content": [{"type": "text", "text": "And "}, {"type": "image"}]}
+    first = {"role": "assistant", "content": [{"type": "text", "text": "red"}]}
+    system = {"role": "system", "content": [{"type": "text", "text": "Look."}]}
+    turns = [system, user({"type": "image"}), first, after]
+    row = {"messages": [*turns, {"role": "assistant", "content": "blue"}], "images": [RED, BLUE]}
+    reader = Reader.of(source := resolve(base), Columns(), None, VisionLM(source), None)
+    examples = list(reader.read([rows_file([row])]).examples)
+    asked = reader.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+    pictures = list(map(media_files.picture_at, row["images"]))
+    expected = VISIONS[name].stock_inputs(base, asked, pictures)["input_ids"][0].tolist()
+    earlier, last = (each for example in examples for each in reader.task.exchanges(example))
+    assert last.prompt == expected and len(last.extras["images"]) == 2
+    assert "red" in reader.tokenizer.decode(earlier.answer)
+    assert "blue" in reader.tokenizer.decode(last.answer)
 
 
 def test_text_that_only_mentions_files_stays_text(smol, llama, rows_file, caplog):

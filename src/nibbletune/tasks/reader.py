@@ -53,6 +53,10 @@ class Layout:
         return Records(data, columns, **options)
 
     def encoder(self, reader: "Reader", prompting: Prompting) -> RowEncoder:
+        if reader.on_inputs and not reader.task.has_words:
+            raise NibbletuneError(
+                f"--train-on-inputs is for a decoder, not for {reader.task.noun}."
+            )
         return reader.task.encoder(
             reader.tokenizer, reader.max_length, prompting, on_inputs=reader.on_inputs
         )

@@ -92,8 +92,6 @@ class TextToImage(Task):
     def encoder(
         self, tokenizer: Any, max_length: int, prompting: Prompting, *, on_inputs: bool = False
     ) -> RowEncoder:
-        if on_inputs:
-            raise NibbletuneError(f"--train-on-inputs is for a decoder, not for {self.noun}.")
         return _Encoder(tokenizer, max_length, prompting, self)
 
     def planned(self, skeleton: Any, quant: Quant, adapter: AdapterConfig) -> Quant:

@@ -24,7 +24,7 @@ from nibbletune.data.records import Fields, Record
 from nibbletune.data.row_encoder import Draft, RowEncoder, Skip
 from nibbletune.data.texts import answer_of
 from nibbletune.decoding.style import Style
-from nibbletune.errors import NibbletuneError, log
+from nibbletune.errors import log
 from nibbletune.formats.prompting import Prompting
 from nibbletune.hf import preprocessors, probes, whisper
 from nibbletune.hf.activations import Activations, activations
@@ -90,8 +90,6 @@ class Transcribe(Task):
     def encoder(
         self, tokenizer: Any, max_length: int, prompting: Prompting, *, on_inputs: bool = False
     ) -> RowEncoder:
-        if on_inputs:
-            raise NibbletuneError(f"--train-on-inputs is for a decoder, not for {self.noun}.")
         return _Encoder(tokenizer, max_length, prompting, self)
 
     def planned(self, skeleton: Any, quant: Quant, adapter: AdapterConfig) -> Quant:
