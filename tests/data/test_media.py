@@ -10,10 +10,13 @@ import datasets
 import media_files
 import media_models
 import numpy as np
+import peft
 import pyarrow
 import pytest
 import soundfile
 import tiny
+import torch
+import transformers
 from media_files import RATE, picture, png, tone, wav
 from PIL import Image
 from pyarrow import parquet
@@ -108,6 +111,11 @@ def test_every_layout_gives_the_same_examples(vit, tmp_path):
     (layouts["csv"] / "METADATA.CSV").write_text("\r\n".join(["File_Name;Label", *lines, ""]))
     shutil.copytree(classes, tmp_path / "splits" / "train")
     media_files.write_classes(tmp_path / "splits" / "test", 1)
+    for name in ("zip/in/seg_train", "zip/in/seg_test/more", "wrapped/images"):
+        shutil.copytree(classes, tmp_path / name)
+    (tmp_path / "zip/in/annotations").mkdir()
+    (tmp_path / "wrapped/labels.json").write_text('{"0": "blue"}')
+    layouts |= {name: tmp_path / name for name in ("zip", "wrapped")}
     beside = [{"photo": f"classes/{row['file_name']}", "class": row["label"]} for row in rows]
     inline = [{"image": media_files.inline(f.read_bytes()), "label": f.parent.name} for f in files]
     names = sorted(media_files.COLOURS)
@@ -169,6 +177,7 @@ def _claiming(width, height):
         ("empty.jpg", b"", r"empty\.jpg is damaged, or is no image"),
         ("page.jpg", b"<html>", r"page\.jpg is damaged, or is no image"),
         ("print.png", b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "is no image"),
+        ("depth.tif", saved(Image.new("F", (9, 9), 0.5), "TIFF").source, "32 bits for each"),
         ("large.png", _claiming(12_000, 12_000), "over the limit of 120,000,000 pixels"),
         ("huge.png", _claiming(90_000, 90_000), "over the limit of 120,000,000 pixels"),
         ("https://example.com/a.png", None, "nothing is fetched from a URL"),
@@ -204,6 +213,8 @@ def test_what_else_a_folder_holds(vit, tmp_path):
     picture("red").save(folder / "stray.JPG")
     summary = read(vit, folder).tallies[0].summary()
     assert "6 examples" in summary and "1 skipped (no label), first at file stray.JPG" in summary
+    (folder / "green").rename(folder / "train")
+    assert "'red' (2), 'train' (2)" in read(vit, folder).tallies[0].summary()
     (folder / "blue" / "IMG_1.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
     with pytest.raises(nt.NibbletuneError, match=r"IMG_1\.HEIC is damaged, or is no image in JPEG"):
         read(vit, folder)
@@ -216,7 +227,9 @@ def test_a_file_that_changes_during_a_job_is_noticed(vit, tmp_path):
         media_of(examples[0])
 
 
-def test_a_published_classifier_keeps_its_labels_only_if_the_data_has_no_others(vit, tmp_path):
+def test_a_published_classifier_keeps_its_labels_only_if_the_data_has_no_others(
+    vit, tmp_path, result
+):
     rows = [row | {"label": f"LABEL_{n}"} for n, row in enumerate(media_files.PICTURES[:3])]
     shown = nt.preview(vit, data := tiny.write_jsonl(tmp_path / "rows.jsonl", rows))
     assert [each.supervised for each in shown] == ["LABEL_0", "LABEL_1", "LABEL_2"]
@@ -228,5 +241,30 @@ def test_a_published_classifier_keeps_its_labels_only_if_the_data_has_no_others(
         assert len(resolve(tmp_path / name).labels()) == count
     assert "data:image/jpeg;base64," in (report := (tmp_path / "new" / "report.html").read_text())
     assert "Confusion matrix" in report
-    nt.predict(tmp_path / "new", tmp_path / "c" / "red" / "0.png", tmp_path / "out.jsonl")
+    one = tmp_path / "c" / "red" / "0.png"
+    result("predict", tmp_path / "new", "--data", one, "--out", tmp_path / "out.jsonl")
     assert json.loads((tmp_path / "out.jsonl").read_text())["file_name"] == "0.png"
+    cells = [{"bytes": png(picture("red", (200, 200))), "path": path} for path in ("a.png", None)]
+    parquet.write_table(pyarrow.table({"image": cells}), table := tmp_path / "rows.parquet")
+    nt.predict(tmp_path / "new", table, tmp_path / "out.csv")
+    names = [line.rsplit(",", 2)[0] for line in (tmp_path / "out.csv").read_text().splitlines()]
+    assert names == ["image", "a.png", f'"({len(cells[1]["bytes"]):,} bytes)"']
+
+
+def test_a_classifier_that_peft_trained(vit, tmp_path):
+    options = {"num_labels": 3, "ignore_mismatched_sizes": True}
+    base = transformers.AutoModelForImageClassification.from_pretrained(vit, **options)
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["classifier"])
+    theirs = tiny.perturb(peft.get_peft_model(base, config)).eval()
+    theirs.save_pretrained(tmp_path / "adapter")
+    nt.merge(tmp_path / "adapter", tmp_path / "merged")
+    merged = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "merged")
+    pixels = torch.randn(2, 3, 28, 28)
+    assert tiny.error(merged(pixels).logits, theirs(pixels).logits) < 1e-5
+
+
+def test_loftq_on_convolutions(tmp_path):
+    resnet = media_models.save_classifier("ResNet", tmp_path / "resnet")
+    data, settings = media_files.write_classes(tmp_path / "data"), {"rank": 4, "samples": 0}
+    settings |= {"init": "loftq", "dtype": "bfloat16", "max_steps": 1}
+    assert nt.train(nt.TrainConfig(model=resnet, data=data, out=tmp_path / "run", **settings)).steps

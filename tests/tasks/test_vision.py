@@ -65,6 +65,7 @@ def test_every_spelling_gives_the_same_example(smol, tmp_path):
         {"conversations": llava, "image": "a.png"},
         {"question": "Colour?", "answer": "red", "file_name": "a.png"},
         {"caption": "red", "image": "a.png"},
+        {"captions": ["red", "a colour"], "image": "a.png"},
         {"text": "red", "images": '["a.png"]'},
     ]
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
@@ -119,9 +120,12 @@ def test_a_real_template_places_each_image(name, template, rows_file, tmp_path):
     shutil.copyfile(real_templates.FOLDER / f"{template}.jinja", base / "chat_template.jinja")
     after = {"role": "user", "content": [{"type": "text", "text": "And "}, {"type": "image"}]}
     first = {"role": "assistant", "content": [{"type": "text", "text": "red"}]}
-    system = {"role": "system", "content": [{"type": "text", "text": "Look."}]}
+    system = {"role": "system", "content": "Look."}
+    if name in ("SmolVLM", "LLaVA"):  # their templates take only parts
+        system["content"] = [{"type": "text", "text": "Look."}]
     turns = [system, user({"type": "image"}), first, after]
-    row = {"messages": [*turns, {"role": "assistant", "content": "blue"}], "images": [RED, BLUE]}
+    row = {"messages": [*turns, {"role": "assistant", "content": "blue"}]}
+    row["images"] = [each["image"] for each in media_files.PICTURES[2:4]]
     reader = Reader.of(source := resolve(base), Columns(), None, VisionLM(source), None)
     examples = list(reader.read([rows_file([row])]).examples)
     asked = reader.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
@@ -136,10 +140,40 @@ def test_a_real_template_places_each_image(name, template, rows_file, tmp_path):
 def test_text_that_only_mentions_files_stays_text(smol, llama, rows_file, caplog):
     row = {"prompt": "a", "completion": "b"}
     (plain,) = nt.preview(smol, rows_file([row]))
-    assert nt.preview(smol, rows_file([row | {"file_name": "main.py"}])) == [plain]
+    others = [{"file_name": "main.py"}, {"image": "ubuntu:22.04"}, {"img": "x" * 300}, {"photo": 1}]
+    assert nt.preview(smol, rows_file([row | each for each in others]), rows=9) == [plain] * 4
+    for names in (("a.png", "b"), ("b", "a.png")):
+        picture("red").save(
+            (data := rows_file([row | {"filename": n} for n in names])).with_name("a.png")
+        )
+        with pytest.raises(
+            nt.NibbletuneError, match=r"line 2: .*(no file .*b|has 'b').*column none"
+        ):
+            nt.preview(smol, data)
     web = rows_file([row | {"image": "http://a/b.png"}])
     assert nt.preview(smol, web, media_column="none") == [plain] and "not used" not in caplog.text
     assert nt.preview(llama, web) and "are not used, only its text" in caplog.text
+
+
+@pytest.mark.parametrize("objective", ["dpo", "grpo", "distill"])
+def test_other_objectives_refuse_images(smol, rows_file, objective):
+    row = {"prompt": "a", "image": RED}
+    data = rows_file(
+        [row | ({"chosen": "b", "rejected": "c"} if objective == "dpo" else {"completion": "b"})]
+    )
+    with pytest.raises(nt.NibbletuneError, match="only 'supervised' training takes any"):
+        nt.preview(smol, data, objective=objective)
+    assert nt.preview(smol, data, objective=objective, media_column="none")
+
+
+def test_a_run_of_a_release_without_images_still_reads_none(smol, trained, rows_file):
+    web = rows_file([{"prompt": "a", "completion": "b", "image": "http://a/b.png"}])
+    run = trained(smol, web, media_column="none", max_steps=1)
+    record = json.loads((run / "nibbletune.json").read_text())
+    del record["settings"]["media_column"], record["prompting"]["columns"]
+    (run / "nibbletune.json").write_text(json.dumps(record))
+    assert nt.evaluate(run, web, base=False).examples == 1
+    assert trained(smol, web, max_steps=1, resume=True) == run
 
 
 def test_max_length_counts_the_text_and_never_cuts_an_image(smol, rows_file):
@@ -167,7 +201,7 @@ def test_it_is_asked_as_it_was_taught(colours, predicted, result, tmp_path, monk
     assert predicted(run, data) == [name for name in sorted(media_files.COLOURS) for _ in "12"]
     scored = nt.evaluate(run, data, generate=True, max_new_tokens=8, **PLACE)
     assert (scored.exact_match, scored.base["exact_match"]) == (1, 0)
-    flags = ["--prompt", "Colour?", "--image", data / "green" / "1.png", "--dtype", "float32"]
+    flags = ["--image", data / "green" / "1.png", "--dtype", "float32"]
     assert result("generate", run, *flags)["text"] == "green"
     assert nt.generate(run, "Colour?", images=picture("red"), **PLACE).text == "red"
     assert nt.generate(run, [user({"type": "image", "url": BLUE})], **PLACE).text == "blue"

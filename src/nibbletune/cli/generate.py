@@ -1,14 +1,20 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import BadParameter, Option
 
 from nibbletune.cli import shared
 
 
 def command(
     model: shared.Model,
-    prompt: Annotated[str, Option(help="A user's turn, the text to continue, or what to draw.")],
+    prompt: Annotated[
+        str | None,
+        Option(
+            help="A user's turn, the text to continue, or what to draw.",
+            show_default="with --image, the one it was trained with",
+        ),
+    ] = None,
     image: shared.Images = None,
     image_size: shared.ImageSize = None,
     out: Annotated[Path | None, Option(help="For text-to-image: the picture to write.")] = None,
@@ -33,11 +39,13 @@ def command(
     as_json: shared.Json = False,
 ) -> None:
     """Answer a prompt, or draw it."""
+    if prompt is None and not image:
+        raise BadParameter("it is required, unless you give an --image.", param_hint="--prompt")
     from nibbletune.jobs.generate import generate
 
     result = generate(
         model,
-        prompt,
+        prompt or "",
         images=image or (),
         image_size=image_size,
         out=out,

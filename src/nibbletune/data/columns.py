@@ -65,6 +65,7 @@ class Columns:
     pair: str | None = None
     media: str | None = None
     media_kind: media_files.Kind | None = None  # what the task reads beside text
+    text_only: bool = False  # the objective takes no images, so a row that has one is refused
     context_heading: str = ""  # between an instruction and its input
     # A task that sets these gets each row's cells as they are. The first shape that fits is taken.
     fields: tuple[Shape, ...] = ()
@@ -164,6 +165,11 @@ class Columns:
             fault += "instruction and output, or text"
         flags = "--prompt-column and --completion-column, --messages-column, or --text-column"
         hint = self.hint or f"Name other columns with {flags}."
+        if not self.hint and keys and keys <= {*self.media_names}:
+            hint = (
+                "Each image needs an answer: a .txt file beside it, a subfolder for its class, or "
+                "a row in metadata.csv."
+            )
         return NoSuchColumns(f"{opening}{fault}; found: {found}. {hint}")
 
     @cached_property
@@ -171,7 +177,9 @@ class Columns:
         if self.fields:
             return self.fields
         shapes = self._text_shapes()
-        if not (self.prompt or self.text or self.messages):  # an image, and what to say of it
+        if not (
+            self.prompt or self.text or self.messages or self.text_only
+        ):  # an image, and what to say of it
             answers = [self.completion] if self.completion else [*CAPTIONS, "answer", "label"]
             pairs = product(map(key_of, answers), self.media_names)
             shapes += tuple((name, answer) for answer, name in pairs)

@@ -161,7 +161,7 @@ class ImageEncoder(Encoder):
     def describe(self, rest: Any) -> list[str]:
         images, tokens = self._images, self._image_tokens
         self._images = self._image_tokens = 0
-        return [f"{images:,} images, of {tokens / images:,.0f} tokens each"] if images else []
+        return [f"images: {images:,}, of {tokens / images:,.0f} tokens each"] if images else []
 
 
 class ImageQuestionEncoder(QuestionEncoder):

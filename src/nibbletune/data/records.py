@@ -10,7 +10,7 @@ from nibbletune.data import columns as names
 from nibbletune.data.columns import Columns, NoSuchColumns, Shape
 from nibbletune.data.fields import fields_of, items_of, list_of, text_of
 from nibbletune.data.image_turns import with_images
-from nibbletune.data.media import FILE_NAME, Media, is_named_as, media_of
+from nibbletune.data.media import Media, media_of, seems_an_image
 from nibbletune.data.messages import Message, Tool, Turns, is_answer, is_list_of_messages
 from nibbletune.data.notes import Notes
 from nibbletune.data.ratings import Ratings
@@ -96,9 +96,12 @@ class Records:
         self.row: Any = None  # the one that the latest record was made of
         self.notes, self.ratings = Notes(), Ratings()
         self._seen: dict[str, None] = {}
+        self._no_image: dict[str, str] = {}  # by column, the first cell that was none
         self._row_notes: dict[str, None] = {}
         self._turns = Turns(
-            self._row_notes.setdefault, legacy, self._media if columns.media_kind else None
+            self._row_notes.setdefault,
+            legacy,
+            self._media if columns.media_kind and not columns.text_only else None,
         )
 
     @property
@@ -125,6 +128,8 @@ class Records:
                 if len(self._seen) < _MOST_COLUMNS_NOTED:
                     self._seen.update(dict.fromkeys(row))
                 self.used.update(dict.fromkeys(shape))
+                if self._columns.text_only:
+                    self._images(row)
                 record = self._record(row, shape)
             except NoSuchColumns as error:
                 raise NoSuchColumns(f"{place}: {error}") from None
@@ -142,9 +147,12 @@ class Records:
     def _record(self, row: dict[str, Any], shape: Shape) -> Record:
         if self._columns.fields:
             media = self._columns.media_names
-            values = {key: self._media(row[key]) if key in media else row[key] for key in shape}
+            values = {
+                key: self._media(row[key]) if key in media else self._caption(key, row[key])
+                for key in shape
+            }
             return Fields(values, not self._columns.predicting)
-        if not self._columns.media_kind:
+        if not self._columns.media_kind or self._columns.text_only:
             return self._text_record(row, shape)
         images = self._images(row)
         if shape[0] in self._columns.media_names or (images and shape == self._plain_text):
@@ -166,24 +174,50 @@ class Records:
         return media_of(value, self._columns.media_kind, self._folder)
 
     def _images(self, row: dict[str, Any]) -> list[Media]:
+        """A column that holds an image in one row is to hold images in all."""
         named = self._columns.media
         if named and self._columns.media_names and names.key_of(named) not in row:
             raise NoSuchColumns(f"'{named}' is missing; found: {some_of(row, 8)}.")
         for key in filter(row.get, self._columns.media_names):
             cell = row[key]
-            cells = cell if isinstance(cell, list) else items_of(cell, key) or [cell]
-            # A table of texts may say which file each came from.
-            if named or not key.startswith(FILE_NAME) or is_named_as(cells[0], "image"):
-                self.used[key] = None
-                try:
-                    return list(filter(None, map(self._media, cells)))
-                except NibbletuneError as error:
-                    raise NibbletuneError(f"in '{key}', {error} {_WITHOUT_IMAGES}") from None
+            cells = cell if isinstance(cell, list) else [cell]
+            if isinstance(cell, str) and cell.lstrip().startswith(("['", '["', "[]")):
+                cells = items_of(cell, key) or []
+            if not cells:
+                continue
+            if not (named or key in self.used or seems_an_image(key, cells[0], self._folder)):
+                self._no_image.setdefault(key, str(cells[0])[:60])
+                continue
+            self.used[key] = None
+            try:
+                return self._found(key, cells)
+            except NibbletuneError as error:
+                raise NibbletuneError(f"in '{key}', {error} {_WITHOUT_IMAGES}") from None
         return []
+
+    def _found(self, key: str, cells: list[Any]) -> list[Media]:
+        if self._columns.text_only:
+            raise NibbletuneError("there is an image, and only 'supervised' training takes any.")
+        if key in self._no_image:
+            raise NibbletuneError(f"an earlier row has {self._no_image[key]!r}, which is no image.")
+        images = list(filter(None, map(self._media, cells)))
+        for image in images:
+            image.opened().close()
+        return images
+
+    def _caption(self, key: str, value: Any) -> Any:
+        if key in names.CAPTIONS and isinstance(value, list) and self._columns.media_kind:
+            self._row_notes[f"only the first of several in '{key}' is used"] = None
+            return next(iter(value), None)
+        return value
 
     def _captioned(self, row: dict[str, Any], shape: Shape, images: list[Media]) -> Record:
         key = shape[-1]
-        text = "" if key in self._columns.media_names else text_of(row[key], key).strip()
+        text = (
+            ""
+            if key in self._columns.media_names
+            else text_of(self._caption(key, row[key]), key).strip()
+        )
         if not images:
             return Skipped("no image")
         if not (text or self._columns.predicting):

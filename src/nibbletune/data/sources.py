@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from nibbletune.data.columns import Columns, NoSuchColumns
+from nibbletune.data.columns import Columns, NoSuchColumns, key_of
 from nibbletune.data.media import FILE_NAME, is_named_as
 from nibbletune.data.readers import (
     RECORD_LIMIT,
@@ -23,7 +23,7 @@ from nibbletune.data.readers import (
     media_folder,
     too_large,
 )
-from nibbletune.errors import NibbletuneError, log, some_of
+from nibbletune.errors import NibbletuneError, log, muted, some_of
 from nibbletune.formats import file_names, output
 
 _JSON, _DELIMITED = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
@@ -164,6 +164,8 @@ def _folder_rows(folder: Path, reading: Reading, *, held_out: bool) -> Rows:
         tables = [path for path in files if path.stem.lower() == "metadata"]
         is_text = not (captions or reading.columns.fields)  # and the images are stray
         tables = tables or [path for path in files if is_text or path.suffix.lower() != ".txt"]
+        if reading.columns.fields and not any(p.stem.lower() == "metadata" for p in tables):
+            tables = [path for path in tables if not _is_about_something_else(path, reading)]
         others += [path.name for path in sorted({*files} - {*(tables or captions)})]
         files = tables
     if others:
@@ -176,6 +178,16 @@ def _folder_rows(folder: Path, reading: Reading, *, held_out: bool) -> Rows:
         log.warning(f"Every data file in {folder} is trained on, {some_of(tests)} too.")
     for path in files:
         yield from _file_rows(path, reading)
+
+
+def _is_about_something_else(table: Path, reading: Reading) -> bool:
+    """Such as a labels.json beside the folders of classes."""
+    try:
+        with muted():
+            _, row = next(_file_rows(table, reading), ("", None))
+    except NibbletuneError as error:
+        return isinstance(error, NoSuchColumns)
+    return not (isinstance(row, dict) and {*map(key_of, row)} & {*reading.columns.media_names})
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:

@@ -147,9 +147,14 @@ def _without_nan(value: Any) -> Any:
 
 
 def _text(value: Any) -> str:
+    """A cell names an image or a sound, and does not hold it."""
+    if isinstance(value, dict) and isinstance(value.get("bytes"), bytes):
+        value = value.get("path") or value["bytes"]
+    if isinstance(value, bytes):
+        return f"({len(value):,} bytes)"
     if isinstance(value, dict | list | bool):
         return _json(value)
-    return "" if _without_nan(value) is None else _plain(value)
+    return "" if _without_nan(value) is None else str(value)
 
 
 def _never_a_formula(value: Any) -> str:

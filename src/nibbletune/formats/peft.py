@@ -190,7 +190,7 @@ def unwrapped_key(key: str) -> str:
 
 def stored_label_count(folder: Path) -> int | None:
     """The height of a classifier's last layer. peft does not record the labels."""
-    last_layer = re.compile(r"(classifier|classifier\.out_proj|score)\.weight")
+    last_layer = re.compile(r"(classifier|classifier\.out_proj|classifier\.1|score)\.weight")
     tensors = read_tensors(folder)
     return next((len(tensors[key]) for key in tensors if last_layer.fullmatch(key)), None)
 

@@ -10,6 +10,7 @@ from typing import Any
 from nibbletune import devices
 from nibbletune.data.answers import Answers
 from nibbletune.data.chat import ChatFormat
+from nibbletune.data.image_encoding import USUAL_PROMPT
 from nibbletune.data.image_turns import as_parts, images_in, with_images
 from nibbletune.data.media import Media, media_of
 from nibbletune.data.messages import Message, Turns
@@ -82,6 +83,10 @@ class Dialogue:
     @property
     def sees(self) -> bool:
         return self._task.sees
+
+    @property
+    def usual_prompt(self) -> str:
+        return self._taught.prompt or USUAL_PROMPT
 
     def show(self, images: Sequence[Any]) -> None:
         """They go with the next prompt."""
@@ -275,6 +280,8 @@ def generate(
     listed = tools if tools is None or isinstance(tools, list) else Path(tools)
     dialogue = Dialogue(str(model), system, listed, style, quant, device, dtype, image_size)
     given = list(filter(None, map(dialogue.image_of, images)))
+    if given and prompt == "":
+        turns = [{"role": "user", "content": dialogue.usual_prompt}]
     has_places = any(None in turn.get("images", ()) for turn in turns)
     turns = (
         with_images(turns, given) if has_places else [*turns[:-1], *with_images(turns[-1:], given)]

@@ -20,7 +20,7 @@ from nibbletune.hf import downloads, loading
 from nibbletune.hf.classes import LABEL_HEADS, label_head_of, whole_architecture
 from nibbletune.hf.gguf_names import is_gguf
 from nibbletune.hf.hub import why_not_served
-from nibbletune.hf.media_models import reads_text, transcribes
+from nibbletune.hf.media_models import classified_kind, reads_text, transcribes
 from nibbletune.hf.weight_files import stored_file
 from nibbletune.models.names import could_exist, require_model_name
 
@@ -144,6 +144,11 @@ def _as_its_tensors_say(source: Source, adapter: Path) -> Source:
     if source.head in LABEL_HEADS:
         count = peft.stored_label_count(adapter)
         return replace(source, config_changes={"num_labels": count} if count else {})
+    if not source.head and (count := peft.stored_label_count(adapter)):  # of images or sounds
+        config = source.config()
+        if classified_kind(config):
+            changes = {"num_labels": count} if count != config.num_labels else {}
+            return replace(source, head=TaskType.SEQ_CLS, config_changes=changes)
     if source.head == TaskType.CAUSAL_LM and peft.names_a_text_model(adapter):
         return replace(source, architecture=whole_architecture(source.config()))
     return source

@@ -111,14 +111,15 @@ class _ClassifyMedia(Classify):
         adapter.modules_to_save = [*(adapter.modules_to_save or ()), _HEAD]
         if not (convolutions := _only_convolutions(skeleton)):
             return quant
+        # The first is tiny, and all that follows depends on it. It stays as it is.
+        adapter.exclude_modules = convolutions[:1]
         if is_all_linear(adapter.target_modules):
             say("The model has no linear layers, so its convolutions get the adapters.")
-            adapter.target_modules = convolutions
+            adapter.target_modules = convolutions[1:]
         if not isinstance(quant, QuantConfig):
             return quant
         if quant.type != "int8":
             log.warning(f"Such a model loses much in {quant.type}. Leave --quant out, for int8.")
-        # The first convolution is tiny, and all that follows depends on it.
         spared = [convolutions[0], _HEAD]
         return replace(quant, layer_types=("linear", "conv2d"), skip_modules=spared)
 

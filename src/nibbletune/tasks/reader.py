@@ -110,6 +110,9 @@ class Reader:
         reads_media = task.columns(columns).media_kind  # it refuses names that it has no use for
         if columns.media and columns.media.lower() != NO_COLUMN and not reads_media:
             raise NibbletuneError(f"--media-column is not for {task.noun} that reads text alone.")
+        trained = source.record and source.record.settings
+        if trained and "media_column" not in trained and reads_media and not columns.media:
+            columns = replace(columns, media=NO_COLUMN)  # its release read no images
         if template and not task.has_turns:
             raise NibbletuneError(f"--template is for a language model, not for {task.noun}.")
         if template:
@@ -161,6 +164,7 @@ class Reader:
                 asking = asking.model_copy(update={"separator": SEPARATOR})
         if read.prompting.separator != self.asking.separator and read.prompting.separator:
             log.warning("The model has no chat template, so a line break follows each question.")
+        is_blind = not (self.columns.media or self.task.columns(self.columns).media_kind)
         for tally in read.tallies:
             # A word of the tokenizer's own that the model lacks means that they are no pair.
             new = may_add_tokens and tally.highest_token in self.tokenizer.added_tokens_decoder
@@ -173,7 +177,7 @@ class Reader:
             say(tally.summary())
             if self.task.has_turns and "text" in tally.used and _LABELS & {*tally.unused}:
                 log.warning("This is a language model, so it learns no label. See --task classify.")
-            if {"image", "images", "audio"} & {*tally.unused} and not self.columns.media:
+            if {"image", "images", "audio"} & {*tally.unused} and is_blind:
                 log.warning(f"The images or sounds of {tally.name} are not used, only its text.")
         return read
 
@@ -205,8 +209,8 @@ class Reader:
     def _records(self, data: Any, columns: Columns, *, held_out: bool) -> Records:
         legacy = self.asking.legacy
         columns = self.task.columns(columns, legacy=legacy)
-        if not self.layout.takes_media:
-            columns = replace(columns, media_kind=None)
+        if columns.media_kind and not self.layout.takes_media:
+            columns = replace(columns, text_only=True)
         return self.layout.records(
             data, columns, held_out=held_out, encoding=self.encoding, legacy=legacy
         )

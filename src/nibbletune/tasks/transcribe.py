@@ -1,9 +1,11 @@
 """Whisper writes down what is said in a sound."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
@@ -256,8 +258,8 @@ class _Encoder(MediaEncoder):
         return [Draft("", extras=extras | {"media": key_for(media)})]
 
     def describe(self, rest: Iterable[Record]) -> list[str]:
-        minutes, self._seconds = self._seconds / 60, 0.0
-        return [f"{minutes:,.1f} minutes of sound"]
+        length, self._seconds = timedelta(seconds=math.ceil(self._seconds)), 0.0
+        return [f"length of the sounds: {length}"]
 
 
 TASK = Transcribe

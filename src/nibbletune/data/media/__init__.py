@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,9 +22,10 @@ TO_CONVERT: dict[Kind, tuple[str, ...]] = {
     "sound": (".m4a", ".aac", ".wma", ".webm"),
 }
 FILE_NAME = "file_name"
+_FILES = (FILE_NAME, "filename", "file", "path")
 COLUMNS: dict[Kind, tuple[str, ...]] = {
-    "image": ("image", "images", FILE_NAME, "file_names", "image_path", "img", "picture", "photo"),
-    "sound": ("audio", FILE_NAME, "audio_path", "audio_filepath", "path", "file", "sound"),
+    "image": ("image", "images", *_FILES, "file_names", "image_path", "img", "picture", "photo"),
+    "sound": ("audio", *_FILES, "audio_path", "audio_filepath", "sound"),
 }
 NO_COLUMN = "none"
 
@@ -83,6 +85,15 @@ def media_of(value: Any, kind: Kind, folder: Path | None) -> Media | None:
     path = folder / text
     path = path if path.exists() else folder / text.replace("\\", "/")  # written on Windows
     return Media(str(path), path.absolute())
+
+
+def seems_an_image(column: str, value: Any, folder: Path | None) -> bool:
+    """In a table of texts, `image` may hold "ubuntu:22.04", and `file_name` "main.py"."""
+    if is_named_as(value, "image") or not isinstance(value, str):
+        return not isinstance(value, int | float)
+    # Path.is_file would raise for a text that is too long to be a name.
+    is_there = _URL.match(value) or (folder and os.path.isfile(folder / value))  # noqa: PTH113
+    return bool(INLINE.match(value) or (is_there and column not in _FILES))
 
 
 def is_named_as(name: object, kind: Kind) -> bool:

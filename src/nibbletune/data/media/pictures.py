@@ -20,6 +20,8 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF")
 def read_picture(media: Media) -> Image.Image:
     """What is transparent becomes white."""
     with _opened(media) as stored:
+        if stored.mode in ("F", "I"):  # nothing says which value is white
+            raise NibbletuneError(f"{media.name} has 32 bits for each pixel. Save it with 8 or 16.")
         return _as_rgb(ImageOps.exif_transpose(stored))
 
 

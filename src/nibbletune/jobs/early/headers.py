@@ -12,6 +12,7 @@ from typing import Any
 
 from nibbletune.data.columns import Columns, NoSuchColumns
 from nibbletune.data.feedback import Pairs, begins_well, pair_columns
+from nibbletune.data.media import SUFFIXES, is_named_as
 from nibbletune.data.ratings import BadAnswer
 from nibbletune.data.records import Records
 from nibbletune.data.sources import needs_datasets
@@ -41,6 +42,8 @@ class Headers:
         """Raises the faults that every task meets alike, such as a file that is not there."""
         tasks = [task for task in BY_TASK if self._takes_the_names(task)]
         for path in data:
+            if path.is_file() and any(is_named_as(path, kind) for kind in SUFFIXES):
+                continue  # only the job knows whether the model takes it
             first = self._fault(path, tasks[0])
             is_general = first and not isinstance(first, NoSuchColumns)
             if first and is_general and all(str(self._fault(path, t)) == str(first) for t in tasks):
