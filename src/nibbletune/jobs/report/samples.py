@@ -20,6 +20,7 @@ from nibbletune.tasks.reader import Reader
 from nibbletune.tasks.writing import WritingTask
 
 _EXAMPLES_JUDGED = 200
+_POSITIONS_JUDGED = 48_000  # of images or sound: 32 of Whisper's windows
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,10 @@ def draw_findings(
     """With the number of examples that they are of. `score` is that of `examples`, if known."""
     task = reader.task
     if not score:
-        if not may_run or isinstance(task, WritingTask):
+        if not may_run or isinstance(task, WritingTask) or task.draws:
             return 0, []
-        examples = examples.spread(_EXAMPLES_JUDGED)
+        affordable = int(_POSITIONS_JUDGED / examples.lengths.mean()) if task.has_media else None
+        examples = examples.spread(min(_EXAMPLES_JUDGED, affordable or _EXAMPLES_JUDGED))
         with task.runner(model) as runner:
             score = own_objective(task).score(task, runner, examples, ONE_PROCESS, shown=False)
     return len(examples), list(task.findings(score.outcomes, examples, reader.tokenizer))
