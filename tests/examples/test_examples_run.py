@@ -29,6 +29,7 @@ def run_example(name, *arguments):
     return done.stdout
 
 
+@pytest.mark.exhaustive
 def test_a_loftq_unet_loads_in_stock_diffusers(tmp_path):
     original = UNet2DConditionModel(
         sample_size=8,

@@ -36,13 +36,16 @@ def test_predict_gives_the_rows_that_the_command_writes(name, tmp_path):
     case = task_cases.CASES[name]
     run = trained(case, tmp_path)
     with serving.running(run) as server:
-        has_base = case.task in ("causal-lm", "seq2seq", "embed")
+        has_base = case.task in ("causal-lm", "seq2seq", "embed", "transcribe")
         assert server.models == ["run", "base"][: 1 + has_base]
         _, answer = server.ask("/predict", {"rows": case.questions, "max_new_tokens": 5})
         status, error = server.ask("/predict", [case.questions[0], {"other": 1}])
         assert status == 400 and error["message"].startswith("row 2: ")
         if case.task in ("causal-lm", "seq2seq"):
-            chat = server.chat(case.questions[0]["prompt"], max_tokens=5)
+            first = case.questions[0]
+            parts = [{"type": "image_url", "image_url": url} for url in first.get("images", ())]
+            parts.append({"type": "text", "text": first["prompt"]})
+            chat = server.chat([serving.user(parts)], max_tokens=5)
             assert chat.choices[0].message.content == answer["rows"][0]["prediction"]
         else:
             with pytest.raises(openai.BadRequestError, match="Ask it at /predict"):

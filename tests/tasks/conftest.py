@@ -7,9 +7,9 @@ import nibbletune as nt
 
 @pytest.hookimpl(tryfirst=True)  # before markers select
 def pytest_collection_modifyitems(items):
-    """`make test` takes one case of each task through the whole job."""
+    """`make test` takes one case of most tasks through the whole job."""
     seconds = ("classify by a decoder", "several labels", "regress by a decoder", "BART")
-    seconds += ("classify images", "classify sounds", "transcribe")
+    seconds += ("classify images", "classify sounds", "transcribe", "regress", "tag")
     media = [name for name, case in task_cases.CASES.items() if case.has_media]
     for item in items:
         # test_media_families.py compares those.
