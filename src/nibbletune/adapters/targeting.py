@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -40,6 +40,11 @@ DEFAULT_TARGETS: dict[str, str | list[str]] = {
 DEFAULT_TARGETS["gemma4"] = r".*language_model\..*\.(q_proj|v_proj)"
 
 
+def output_head(model: Any) -> Any:
+    """None for a model that writes no tokens. One of diffusers cannot even be asked."""
+    return getattr(model, "get_output_embeddings", lambda: None)()
+
+
 def find_targets(model: nn.Module, config: AdapterConfig, kept_whole: list[str]) -> list[str]:
     modules = {name: module for name, module in model.named_modules() if name}
     linear = [name for name, module in modules.items() if is_linear(module)]
@@ -52,7 +57,7 @@ def find_targets(model: nn.Module, config: AdapterConfig, kept_whole: list[str])
     if wanted is None:
         raise NibbletuneError(f"Set target_modules: '{ALL_LINEAR}', or some of {known}.")
     if is_all_linear(wanted):
-        head = getattr(model, "get_output_embeddings", lambda: None)()
+        head = output_head(model)
         wanted = {
             name
             for name in linear

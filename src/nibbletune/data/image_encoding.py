@@ -153,7 +153,8 @@ class ImageEncoder(Encoder):
         token, cut = self._image_text().image_token, super().finished(draft, whole)
         if cut.tokens.count(token) < whole.tokens.count(token):  # an image is never cut
             return Encoded([], [], truncated=True)
-        is_trained = cut.example().supervised & (cut.example().tokens != token)
+        example = cut.example()
+        is_trained = example.supervised & (example.tokens != token)
         trained = [(at, at + 1) for at in is_trained.nonzero()[:, 0].tolist()]
         extras = {key: draft.extras[key] for key in ("images", "image_size")}
         return cut._replace(trained=trained, extras=extras | {"targets": len(trained)})

@@ -9,11 +9,6 @@ def text_model(model: Any) -> Any:
     return model.get_decoder() if has_towers(model.config) else model
 
 
-def output_head(model: Any) -> Any:
-    """None for a model that writes no tokens. One of diffusers cannot even be asked."""
-    return getattr(model, "get_output_embeddings", lambda: None)()
-
-
 def tower_names(model: Any) -> list[str]:
     """The largest modules that hold neither the text model nor a head."""
     decoder = text_model(model)

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from nibbletune import devices
+from nibbletune.adapters.targeting import output_head
 from nibbletune.data.examples import Example
 from nibbletune.hf import vocabulary
 from nibbletune.hf.activations import Activations
 from nibbletune.hf.recomputation import repeated_layers
-from nibbletune.hf.towers import output_head
 from nibbletune.quant.experts import OpenExperts, fused_parameters
 from nibbletune.quant.layers import is_linear, weight_of
 from nibbletune.quant.model import float_layers

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from nibbletune import devices, kernels
+from nibbletune.adapters.targeting import output_head
 from nibbletune.data.examples import Example, Examples
 from nibbletune.errors import NibbletuneError, log
 from nibbletune.formats.run import EightBitRecord
-from nibbletune.hf.towers import output_head
 from nibbletune.kernels import eight_bit
 from nibbletune.kernels.buffers import Pool
 from nibbletune.kernels.eight_bit import Directions, Weight

@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -23,8 +22,7 @@ def library() -> Any:
         raise NibbletuneError(
             "Text-to-image needs diffusers: pip install 'nibbletune[diffusers]'"
         ) from None
-    module: ModuleType = diffusers
-    return module
+    return diffusers
 
 
 class PipelineConfig(PreTrainedConfig):
