@@ -10,7 +10,6 @@ from typing import Any
 from safetensors.torch import load_file
 
 from nibbletune import devices
-from nibbletune.errors import NibbletuneError
 from nibbletune.formats import reference
 from nibbletune.formats.checkpoints import OBJECTIVE_FILE, OPTIMIZER_FILE, remove_attempts
 from nibbletune.formats.output import output_folder
@@ -20,12 +19,13 @@ from nibbletune.jobs.train.conflicts import ADAPTER_SETTINGS
 from nibbletune.jobs.train.exportable import require_exportable_plan
 from nibbletune.jobs.train.inputs import Inputs, objective_and_reader
 from nibbletune.jobs.train.model import load_for_training, plan_model
+from nibbletune.jobs.train.start import agreed_start
 from nibbletune.models.plan import ModelPlan
 from nibbletune.models.sources import resolve
 from nibbletune.objectives.objective import Objective
 from nibbletune.objectives.reference import Reference
 from nibbletune.objectives.table import SUPERVISED
-from nibbletune.processes import Processes, joined, own_device
+from nibbletune.processes import joined, own_device
 from nibbletune.progress import say
 from nibbletune.quant.model import count_parameters
 from nibbletune.settings import TrainConfig, data_sets
@@ -93,7 +93,7 @@ def train(config: TrainConfig) -> TrainResult:
             began=reader.asking.today,
             **inputs.records(),
         )
-        start = _agreed_start(config, settings, new, processes)
+        start = agreed_start(config, settings, new, processes)
         trackers = Trackers(config.report_to or [])
         repository = (
             processes.is_main and config.push_to_hub and open_repository(config.push_to_hub)
@@ -118,23 +118,6 @@ def _settings_in_effect(
         "device": str(place.device),
         "dtype": devices.dtype_name(place.dtype),
     }
-
-
-def _agreed_start(
-    config: TrainConfig, settings: dict[str, Any], new: Progress, processes: Processes
-) -> resuming.Start:
-    digests = [each.digest for each in (*new.data, *new.eval_data)]
-    jobs = processes.gathered([digests, resuming.settings_that_matter(settings)])
-    if any(job != jobs[0] for job in jobs):
-        raise NibbletuneError("The processes differ in their data or settings. Give each the same.")
-    start = resuming.find_start(config, settings, new) if processes.is_main else resuming.Start(new)
-    inside = start.checkpoint and start.checkpoint.relative_to(config.out).as_posix()
-    progress, inside = processes.from_main([start.progress.model_dump_json(), inside])
-    if processes.is_main:
-        return start
-    if inside and not (config.out / inside).exists():
-        raise NibbletuneError(f"To resume, every machine needs {config.out / inside}. Copy it.")
-    return resuming.Start(Progress.model_validate_json(progress), inside and config.out / inside)
 
 
 def _train_from(
