@@ -1,6 +1,7 @@
 """Several real processes over gloo, with the base whole in each or sharded."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import nibbletune as nt
 from nibbletune.data.examples import Example
 from nibbletune.formats import checkpoints
 from nibbletune.tasks.packing import deal
+from nibbletune.team import folders, watch
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and SIGKILL")
 
@@ -75,8 +77,42 @@ def test_a_kill_ends_the_job_and_it_resumes_on_another_number(
     again = [*command(), "--resume", *way * (survivors > 1)]
     assert processes.run_team(again, tmp_path / "log", size=survivors) == [0] * survivors
     assert "Resuming from" in (tmp_path / "log0").read_text()
+    assert "Sending" not in (tmp_path / "log0").read_text()  # they share the folder
     assert_same_adapter(tmp_path / "team", train(**SETTINGS).out)
     assert not list((tmp_path / "team").rglob(".*"))
+
+
+def test_a_process_without_the_checkpoint_is_sent_it(train, command, llama, tmp_path):
+    for name in ("first", "second"):
+        shutil.copytree(llama, tmp_path / name)
+    train("team", model=tmp_path / "first", **SETTINGS)
+    unbroken = (tmp_path / "team").rename(tmp_path / "unbroken")
+    checkpoint = "checkpoints/step-000004"
+    shutil.copytree(unbroken / checkpoint, tmp_path / "team" / checkpoint)
+    commands = [
+        [*command(model=tmp_path / "first"), "--resume"],
+        [*command(model=tmp_path / "second", out=tmp_path / "far/team"), "--resume"],
+    ]
+    calls = [(processes._main, (each, tmp_path / f"log{r}"), {}) for r, each in enumerate(commands)]
+    assert processes._team_statuses(calls) == [0, 0]
+    assert f"Sending {tmp_path / 'team' / checkpoint}" in (tmp_path / "log0").read_text()
+    assert_same_adapter(tmp_path / "team", unbroken)
+    assert not (tmp_path / "far").exists()
+
+
+@pytest.mark.parametrize("name", ["../x", "a/../../x", "/x", "C:x", "a\\..\\..\\x", "", "."])
+def test_a_name_from_another_machine_stays_inside_its_folder(tmp_path, name):
+    assert folders.within(tmp_path, "base/config.json") == tmp_path / "base" / "config.json"
+    with pytest.raises(nt.NibbletuneError, match="outside"):
+        folders.within(tmp_path, name)
+
+
+@pytest.mark.parametrize("seconds", ["soon", "0", "nan"])
+def test_a_bad_limit_on_silence_is_refused(train, monkeypatch, seconds):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv(watch.LIMIT_VARIABLE, seconds)
+    with pytest.raises(nt.NibbletuneError, match="must be a number of seconds"):
+        train(device="cpu")
 
 
 def test_each_process_holds_half_of_the_packed_bytes(tmp_path):

@@ -18,7 +18,8 @@ def shard(model: Any, device: torch.device) -> None:
     blocks = repeated_layers(model)
     if not blocks:
         raise NibbletuneError(f"{type(model).__name__} has no blocks to shard. Leave --shard out.")
-    mesh = distributed.init_device_mesh(device.type, (distributed.get_world_size(),))
+    world: Any = distributed.group.WORLD  # a new group would be neither watched nor reachable
+    mesh = distributed.DeviceMesh.from_group(world, device.type)
     for block in blocks:
         large = {weight for layer in block.to(device).modules() for weight in _large_parts(layer)}
         others = {weight for weight in block.parameters() if weight not in large}
