@@ -8,6 +8,12 @@ if(NOT CMAKE_CXX_COMPILER)
   return()
 endif()
 enable_language(CXX)
+if(WIN32 AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # It stores AVX registers on a stack that it has not aligned for them, which crashes.
+  message(WARNING "GCC cannot build the kernels for Windows: use Visual Studio or clang. "
+    "nibbletune will use its slower PyTorch reference path.")
+  return()
+endif()
 include(CheckCXXCompilerFlag)
 find_package(Threads REQUIRED)
 
@@ -17,11 +23,34 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 if(WIN32)
   set(CMAKE_SHARED_MODULE_SUFFIX .pyd)
 endif()
+if(MSVC)
+  add_compile_options(/permissive- /bigobj)  # the standard's lambdas and templates, and many of them
+  if(CMAKE_CXX_COMPILER_ID STREQUAL MSVC)
+    add_compile_options(/Zc:lambda)
+  endif()
+elseif(MINGW)
+  add_link_options(-static)  # Python does not look along PATH for the compiler's own libraries
+endif()
+
+# Windows exports only what it is told to: the functions that `interface` marks with NT_EXPORT.
+function(export_functions name interface)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${interface})
+  file(READ ${interface} source)
+  string(REGEX MATCHALL "NT_EXPORT [a-z* ]+ nt_[a-z0-9_]+" functions "${source}")
+  list(TRANSFORM functions REPLACE ".* " "")
+  list(REMOVE_DUPLICATES functions)
+  list(JOIN functions "\n" lines)
+  file(CONFIGURE OUTPUT ${name}.def CONTENT "EXPORTS\n${lines}\n")
+  target_sources(${name} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}.def)
+endfunction()
 
 # Named like extension modules, so that Python's import system finds them. They are opened with
 # ctypes and link against neither Python nor torch.
-function(add_native_library name)
+function(add_native_library name interface)
   add_library(${name} MODULE ${ARGN})
+  if(WIN32)
+    export_functions(${name} ${interface})
+  endif()
   set_target_properties(${name} PROPERTIES PREFIX "_")
   install(TARGETS ${name} LIBRARY DESTINATION nibbletune/kernels)
 endfunction()
@@ -35,7 +64,7 @@ function(add_kernels name)
   if(NOT CAN_BUILD_${name})
     return()
   endif()
-  add_native_library(${name} csrc/attention.cpp csrc/block_codes.cpp csrc/block_rows.cpp
+  add_native_library(${name} csrc/api.h csrc/attention.cpp csrc/block_codes.cpp csrc/block_rows.cpp
     csrc/blocks.cpp csrc/cached_attention.cpp
     csrc/codes.cpp csrc/convolution.cpp csrc/decoder.cpp csrc/decoder_block.cpp csrc/delta_rule.cpp
     csrc/eight_bit.cpp csrc/matmul.cpp csrc/pointwise.cpp csrc/projections.cpp csrc/quantize.cpp
@@ -45,7 +74,7 @@ function(add_kernels name)
   target_link_libraries(${name} PRIVATE Threads::Threads)
 endfunction()
 
-add_native_library(features csrc/features.cpp)
+add_native_library(features csrc/features.cpp csrc/features.cpp)
 
 set(processor "${CMAKE_SYSTEM_PROCESSOR}")
 if(APPLE AND CMAKE_OSX_ARCHITECTURES)

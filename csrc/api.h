@@ -3,7 +3,8 @@
 #include <cstdint>
 
 #if defined(_WIN32)
-#define NT_EXPORT extern "C" __declspec(dllexport)
+// CMakeLists.txt lists these for the linker. With dllexport, clang allows no thread_local in them.
+#define NT_EXPORT extern "C"
 #else
 #define NT_EXPORT extern "C" __attribute__((visibility("default")))
 #endif
@@ -207,7 +208,12 @@ struct Blocks {
   const Index* halves;
 };
 
+// What a compiler turns `#pragma omp parallel` into: _vcomp_fork or GOMP_parallel.
+#if defined(_WIN32)
+using ForkJoin = void (*)(int in_parallel, int arguments, void (*work)(void*), ...);
+#else
 using ForkJoin = void (*)(void (*work)(void*), void* argument, unsigned threads, unsigned flags);
+#endif
 
 }  // namespace nt
 

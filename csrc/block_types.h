@@ -185,7 +185,7 @@ using All = std::tuple<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_
 // Calls use(type) for the one with this number.
 template <class Use>
 NT_INLINE void with_block_type(int id, Use use) {
-  std::apply([&](auto... each) { ((each.kId == id && (use(each), true)) || ...); }, All{});
+  std::apply([&](auto... each) { (void)((each.kId == id && (use(each), true)) || ...); }, All{});
 }
 
 }  // namespace nt::block_types

@@ -6,6 +6,10 @@
 #include <thread>
 #include <vector>
 
+#if defined(_M_X64) && !defined(__GNUC__)
+#include <intrin.h>
+#endif
+
 namespace nt {
 namespace {
 
@@ -30,7 +34,11 @@ void drain(void* argument) {
 // Runs work(argument) on this thread and on as many of the others as can be had.
 void fork_and_join(void (*work)(void*), void* argument, int threads, Index useful) {
   // Always the whole team: OpenMP ends and restarts threads when its size changes.
+#if defined(_WIN32)
+  if (borrowed_team) return borrowed_team(true, 1, work, argument);  // of the size that torch has set
+#else
   if (borrowed_team) return borrowed_team(work, argument, threads, 0);
+#endif
   // For a torch with no OpenMP team to lend. These threads end with the call.
   std::vector<std::thread> helpers;
   try {
@@ -46,6 +54,8 @@ void relax(int& spins) {
   if (++spins > 1000) return std::this_thread::yield();
 #if defined(__x86_64__) && defined(__GNUC__)
   __builtin_ia32_pause();
+#elif defined(_M_X64)
+  _mm_pause();
 #endif
 }
 

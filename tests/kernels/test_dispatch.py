@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import nibbletune as nt
-from nibbletune.kernels import abi, backend_for, dispatch
+from nibbletune.kernels import abi, backend_for, dispatch, openmp
 
 
 @pytest.fixture(autouse=True)
@@ -21,8 +21,12 @@ def _choose_afresh():
 def test_the_default_is_the_best_instruction_set_that_torch_sees(monkeypatch):
     monkeypatch.delenv(dispatch.BACKEND_VARIABLE, raising=False)
     by_torch = torch.backends.cpu.get_cpu_capability().lower().replace("default", "reference")
-    bfloat16 = "bf16" * torch.cpu._is_avx512_bf16_supported()
-    assert backend_for(torch.empty(0)).name == by_torch + bfloat16
+    allowed = {"avx2": ["avx2", "avxvnni"], "avx512": ["avx512"]}.get(by_torch, [by_torch])
+    if torch.cpu._is_avx512_bf16_supported():
+        allowed = ["avx512bf16", "amx"]
+    elif by_torch == "avx512" and torch.cpu._is_vnni_supported():
+        allowed = ["avx512vnni"]
+    assert backend_for(torch.empty(0)).name in allowed
 
 
 @pytest.mark.skipif(
@@ -31,7 +35,7 @@ def test_the_default_is_the_best_instruction_set_that_torch_sees(monkeypatch):
 )
 def test_the_default_on_arm_is_neon(monkeypatch):
     monkeypatch.delenv(dispatch.BACKEND_VARIABLE, raising=False)
-    assert backend_for(torch.empty(0)).name in ("neon", "neonbf16")
+    assert backend_for(torch.empty(0)).name in ("neon", "neondot", "neonbf16")
 
 
 @pytest.mark.parametrize("name", ["reference", *dispatch.native_libraries()])
@@ -52,3 +56,8 @@ def test_with_no_compiler_the_reference_says_so_once(monkeypatch, caplog):
     monkeypatch.setattr(abi, "library_path", lambda name: None)
     assert {backend_for(torch.empty(0)).name for _ in range(3)} == {"reference"}
     assert caplog.text.count("without a C++ compiler") == 1
+
+
+@pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="this torch has no OpenMP")
+def test_torchs_threads_are_found():
+    assert openmp.fork_join()

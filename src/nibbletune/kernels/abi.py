@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from nibbletune.kernels import codebooks
+from nibbletune.kernels import codebooks, openmp
 from nibbletune.kernels.operands import Packed
 
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -274,8 +274,7 @@ class Library:
         self._library = ctypes.CDLL(path)
         for name, arguments in _ARGUMENTS.items():
             getattr(self._library, name).argtypes = [c_int32, *arguments]
-        # A look-up in torch's extension searches its dependencies, and so finds its own OpenMP.
-        self.use_team(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None))
+        self.use_team(openmp.fork_join())
 
     def use_team(self, fork_join: Any) -> None:
         self._library.nt_use_team(fork_join)

@@ -6,6 +6,7 @@ pass they come in a few sizes, which exact-size free lists serve with no waste.
 
 import math
 import mmap
+import sys
 import threading
 import weakref
 from collections import defaultdict
@@ -19,9 +20,16 @@ _SLAB_BYTES = 1 << 26
 _ALIGNMENT = 64
 
 
+def pages(size: int) -> mmap.mmap:
+    """Zeros straight from the system, which a forked process does not share."""
+    # Windows has no fork, and would count pages that are copied on writing twice.
+    access = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
+    return mmap.mmap(-1, size, access=access)
+
+
 class _Slab:
     def __init__(self, size: int) -> None:
-        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        memory = pages(size)
         with suppress(AttributeError, OSError):  # a hint, which only Linux takes
             memory.madvise(mmap.MADV_HUGEPAGE)
         self.memory, self.used, self.live = memoryview(memory), 0, 0

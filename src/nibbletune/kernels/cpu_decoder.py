@@ -1,12 +1,11 @@
 """A whole dense decoder in C++, with one call for each pass over new tokens."""
 
-import mmap
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from nibbletune.kernels import abi
+from nibbletune.kernels import abi, buffers
 from nibbletune.kernels.cpu_codes import (
     CodeProjections,
     has_whole_groups,
@@ -192,7 +191,7 @@ class NativeDecoder:
 
 def _zeros(size: int) -> torch.Tensor:
     """Bytes straight from the system. On the C heap, a server's pages would leave growing gaps."""
-    return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+    return torch.frombuffer(buffers.pages(size), dtype=torch.uint8)
 
 
 def _weights(group: Group) -> list[Any]:

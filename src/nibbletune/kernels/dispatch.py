@@ -30,7 +30,7 @@ def backend_for(tensor: torch.Tensor) -> Reference:
 
 
 def cpu_multiplies_bfloat16() -> bool:
-    """Whether bfloat16 is the faster dtype. It is not on Apple's cores, which default to `neon`."""
+    """Whether bfloat16 is the faster dtype. It is not on Apple's, which default to `neondot`."""
     backend = cpu_backend(requested_backend())
     if backend is REFERENCE:
         return bool(torch.cpu._is_avx512_bf16_supported())
