@@ -28,6 +28,11 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="runs kernels and training there too")
 
 
+def pytest_configure(config):
+    if config.getoption("device") != "mps":  # or a timing would decide where `auto` runs on a Mac
+        torch.mps.is_available = lambda: False
+
+
 @pytest.fixture(scope="session")
 def device(request):
     return request.config.getoption("device")

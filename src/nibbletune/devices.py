@@ -1,19 +1,23 @@
 """Choosing the device and the compute dtype, and memory figures."""
 
 import ctypes
+import os
 import platform
 import sys
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
 import torch
 
-from nibbletune import kernels
-from nibbletune.errors import NibbletuneError
+from nibbletune import kernels, user_cache
+from nibbletune.errors import NibbletuneError, log
+from nibbletune.kernels import timing
 from nibbletune.settings import known_dtype
 
 CPU = torch.device("cpu")
+_APPLE_GPU = torch.device("mps")
 
 _CGROUP_FILES = {  # version 2 names no controller
     "": ("memory.max", "memory.current", ""),
@@ -24,6 +28,8 @@ _CGROUP_FILES = {  # version 2 names no controller
 def choose_device(requested: str | torch.device = "auto") -> torch.device:
     kinds = [kind for kind in ("cuda", "xpu", "mps") if getattr(torch, kind).is_available()]
     if requested == "auto":
+        if kinds == ["mps"]:  # which a launcher's processes cannot share
+            return CPU if int(os.environ.get("WORLD_SIZE", 1)) > 1 else _faster_on_a_mac()
         return torch.device(kinds[0]) if kinds else CPU
     choices = ", ".join(["auto", "cpu", *kinds])
     try:
@@ -33,6 +39,43 @@ def choose_device(requested: str | torch.device = "auto") -> torch.device:
     if device.type not in ("cpu", *kinds):
         raise NibbletuneError(f"This machine has no '{device}' device. Choose from: {choices}.")
     return device
+
+
+@cache
+def _faster_on_a_mac() -> torch.device:
+    """The CPU has our kernels and the GPU only the reference, so either may be the faster.
+
+    The timing is kept, since a close one could come out otherwise when a run is resumed.
+    """
+    backend = kernels.backend_for(torch.empty(0, device=CPU)).name
+    machine = f"{backend}-{os.cpu_count()}-cores-{psutil.virtual_memory().total >> 30}-gib"
+    file = user_cache.folder() / f"gpu-speed-{machine}.txt"
+    try:
+        gain = float(file.read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        try:
+            gain = _tokens_per_second(_APPLE_GPU) / _tokens_per_second(CPU)
+        except RuntimeError as error:  # a virtual Mac lists a GPU that it cannot use
+            log.warning(f"Using the CPU, since Apple's GPU failed in a short timing: {error}")
+            return CPU
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(f"{gain}\n", encoding="utf-8")
+        except OSError as error:
+            log.warning(f"The timing cannot be kept in {file}: {error.strerror}.")
+    log.warning(
+        f"Using Apple's GPU, which was {gain:.1f} times as fast as the CPU in a short timing. "
+        "--device cpu chooses the CPU."
+        if gain > 1
+        else f"Using the CPU, which was {1 / gain:.1f} times as fast as Apple's GPU in a short "
+        "timing. --device mps chooses the GPU."
+    )
+    return _APPLE_GPU if gain > 1 else CPU
+
+
+def _tokens_per_second(device: torch.device) -> float:
+    dtype = choose_dtype("auto", device)
+    return timing.tokens_per_second(device, dtype, tokens_per_pass(dtype, device))
 
 
 def parse_dtype(dtype: str | torch.dtype) -> torch.dtype:
@@ -93,6 +136,8 @@ def release_freed_memory() -> None:
 def memory_in_use(device: torch.device) -> int:
     if has_own_memory(device):
         return int(getattr(torch, device.type).memory_reserved(device))
+    if device.type == "mps":  # Metal's buffers are not part of the resident set
+        return torch.mps.driver_allocated_memory()
     return int(psutil.Process().memory_info().rss)
 
 
@@ -102,7 +147,9 @@ def memory_limit(device: torch.device) -> int:
         free = getattr(torch, device.type).mem_get_info(device)[0]
     else:
         free = min(psutil.virtual_memory().available, *_room_in_containers(Path("/")), sys.maxsize)
-    return memory_in_use(device) + int(free)
+    limit = memory_in_use(device) + int(free)
+    # Apple's GPU shares the memory, but Metal gives it only a part.
+    return min(limit, torch.mps.recommended_max_memory()) if device.type == "mps" else limit
 
 
 def _room_in_containers(root: Path) -> list[int]:
@@ -128,14 +175,16 @@ def _room_in_containers(root: Path) -> list[int]:
 
 
 def peak_memory_mb(device: torch.device) -> float:
-    """Peak allocation on a card with its own memory; otherwise this process's peak resident set."""
+    """Peak allocation on a GPU; otherwise this process's peak resident set."""
     if has_own_memory(device):
         return float(getattr(torch, device.type).max_memory_allocated(device)) / 2**20
+    if device.type == "mps":  # torch keeps no peak there, but holds on to what it has had
+        return memory_in_use(device) / 2**20
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset / 2**20
     if sys.platform == "linux":
         # getrusage would count the process that started this one.
-        status = Path("/proc/self/status").read_text()
+        status = Path("/proc/self/status").read_text(encoding="utf-8", errors="replace")
         return int(status.partition("VmHWM:")[2].split()[0]) / 2**10
     import resource
 

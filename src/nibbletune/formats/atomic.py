@@ -3,8 +3,11 @@
 import errno
 import os
 import re
+import secrets
 import shutil
+import sys
 import tempfile
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,7 +23,13 @@ _LOCK, _PARTIAL, _WHOLE = ".nibbletune-lock", ".partial-", ".nibbletune-whole"
 _ENTRY_FILES = (file_names.ADAPTER_CONFIG, "config.json")
 _SECONDS_FOR_A_SWAP = 10
 # safetensors and tokenizers pass the system's error on as text only.
-_NO_ROOM = re.compile("No space left|quota exceeded|File too large|not enough space", re.IGNORECASE)
+_NO_ROOM = re.compile(
+    "No space left|quota exceeded|File too large|not enough space"
+    + r"|(os error|WinError) 112\b" * (sys.platform == "win32"),  # its text is translated
+    re.IGNORECASE,
+)
+# Windows renames nothing that is open, and its virus scanner opens each new file for a moment.
+_SECONDS_FOR_A_RENAME = 3 if sys.platform == "win32" else 0
 
 
 @contextmanager
@@ -77,18 +86,21 @@ def replacing_files(folder: Path, obsolete: Iterable[Path] = ()) -> Iterator[Pat
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
     """If this process is killed, the next one sweeps it away."""
-    with full_disk_explained(parent), tempfile.TemporaryDirectory("", _PARTIAL, parent) as name:
-        yield Path(name)
+    # Not tempfile's. On Windows, what is made in that is only its owner's, even once it has left.
+    folder = parent / f"{_PARTIAL}{secrets.token_hex(4)}"
+    with full_disk_explained(parent):
+        folder.mkdir()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
     """A place to write, which becomes `folder` once everything in it is on the disk."""
-    with (
-        full_disk_explained(folder.parent),
-        tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=folder.parent) as private,
-    ):
-        stage = Path(private, "files")  # with the usual permissions
+    with scratch_folder(folder.parent) as private:
+        stage = private / "files"
         stage.mkdir()
         yield stage
         usual = stage.stat().st_mode & 0o666
@@ -98,8 +110,8 @@ def new_folder(folder: Path) -> Iterator[Path]:
                     path.chmod(usual)  # safetensors would let only the owner read
             _sync(path)
         if folder.exists():
-            folder.rename(Path(private, "old"))
-        stage.rename(folder)
+            _move(folder, private / "old")
+        _move(stage, folder)
         _sync(folder.parent)
 
 
@@ -114,12 +126,13 @@ def new_file(path: Path) -> Iterator[IO[bytes]]:
             with (private / path.name).open("wb") as copy:
                 shutil.copyfileobj(file, copy)
             _sync(private / path.name)
-            (private / path.name).replace(path)
+            _move(private / path.name, path)
 
 
 def remove_folder(folder: Path) -> None:
     """Renamed first, so that half of it is never taken for the whole."""
-    shutil.rmtree(folder.rename(folder.with_name(_PARTIAL + folder.name)))
+    _move(folder, leaving := folder.with_name(_PARTIAL + folder.name))
+    shutil.rmtree(leaving)
 
 
 def sweep(folder: Path) -> None:
@@ -156,11 +169,27 @@ def _swap(folder: Path) -> None:
     leaving = [*(path.name for path in whole.glob("gone/*")), *arriving]
     for name in sorted(leaving, key=lambda name: name not in _ENTRY_FILES):
         with suppress(FileNotFoundError):
-            (folder / name).replace(whole / "old" / name)
+            _move(folder / name, whole / "old" / name)
     for name in sorted(arriving, key=lambda name: name in _ENTRY_FILES):
-        (whole / "new" / name).replace(folder / name)
+        _move(whole / "new" / name, folder / name)
     _sync(folder)
     shutil.rmtree(whole)
+
+
+def _move(source: Path, target: Path) -> None:
+    deadline = time.monotonic() + _SECONDS_FOR_A_RENAME
+    while True:
+        try:
+            source.replace(target)
+            return
+        except PermissionError as error:
+            if not _SECONDS_FOR_A_RENAME:
+                raise
+            if time.monotonic() > deadline:
+                held = target if target.exists() else source
+                message = f"{held} is open in another program, or is not yours to change."
+                raise PermissionError(errno.EACCES, message) from error
+            time.sleep(0.05)
 
 
 def _sync(path: Path) -> None:
@@ -170,8 +199,12 @@ def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        if sys.platform == "darwin":  # there, fsync leaves the data in the drive's own cache
+            import fcntl
+
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounted stores cannot
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY):  # some stores cannot
             raise
     finally:
         os.close(descriptor)

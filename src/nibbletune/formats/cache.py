@@ -8,7 +8,6 @@ import json
 import mmap
 import os
 import shutil
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,10 +20,11 @@ import xxhash
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
 
-from nibbletune.errors import NibbletuneError, log
+from nibbletune.errors import NibbletuneError, log, some_of
 from nibbletune.settings import Size
+from nibbletune.user_cache import folder
 
-FOLDER_VARIABLE, SIZE_VARIABLE = "NIBBLETUNE_CACHE", "NIBBLETUNE_CACHE_SIZE"
+SIZE_VARIABLE = "NIBBLETUNE_CACHE_SIZE"
 _DEFAULT_SIZE = "20GB"
 _LEFT_FREE = 2 * 10**9  # on the disk, for the result of the job itself
 _KEY_DIGITS, _SUFFIX, _PARTIAL, _LOCK = 32, ".packed", ".nibbletune-partial", ".nibbletune-lock"
@@ -42,13 +42,6 @@ class Entry:
         with suppress(OSError, ValueError, LookupError, TypeError):
             return dict(_index_of(_mapped(self.path))["about"])
         return {}
-
-
-def folder() -> Path:
-    if chosen := os.environ.get(FOLDER_VARIABLE):
-        return Path(os.path.expanduser(chosen))  # noqa: PTH111  (Path's raises without a home)
-    usual = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    return Path(usual or os.path.expanduser("~/.cache"), "nibbletune")  # noqa: PTH111
 
 
 def limit() -> int:
@@ -77,8 +70,12 @@ def entries() -> list[Entry]:
 
 
 def clear() -> None:
-    for path in (*(entry.path for entry in entries()), folder() / _PARTIAL):
-        path.unlink(missing_ok=True)
+    paths = (*(entry.path for entry in entries()), folder() / _PARTIAL)
+    if left := [path.name for path in paths if not _removed(path)]:
+        raise NibbletuneError(
+            f"In {folder()}, {some_of(left)} cannot be removed. "
+            "Stop any command that is using the model, and check that the folder is yours."
+        )
 
 
 def fetch(key: str) -> tuple[dict[str, Any], list[memoryview]] | None:
@@ -191,9 +188,18 @@ def _make_room(size: int, *, written: int) -> None:
     if room < 0:
         raise OSError("the disk is nearly full")
     while used > room:
+        if not kept:
+            raise OSError("the models that fill it are in use")
         oldest = kept.pop()
-        oldest.path.unlink(missing_ok=True)
-        used -= oldest.size
+        used -= oldest.size * _removed(oldest.path)
+
+
+def _removed(path: Path) -> bool:
+    try:
+        path.unlink(missing_ok=True)
+    except PermissionError:  # Windows keeps a file that any process has mapped
+        return False
+    return True
 
 
 def _path_of(key: str) -> Path:

@@ -163,8 +163,12 @@ class Planner:
         nf4 = _bits_of(QuantConfig.type, QuantConfig.block_size, double_quant=True)
         if self._model.quant and fits(self._estimate(self._place.dtype, nf4)):
             remedies.append("--quant nf4")
-        if fits(self._estimate(torch.bfloat16, _bits(self._model))):
+        if fits(self._estimate(torch.bfloat16, bits := _bits(self._model))):
             remedies.append("--dtype bfloat16, which is slower here")
+        if self._place.device != devices.CPU and not devices.has_own_memory(self._place.device):
+            on_the_cpu = self._estimate(devices.choose_dtype("auto", devices.CPU), bits)
+            room = self._config.max_memory or _own_limit(devices.CPU)
+            remedies += ["--device cpu"] * (on_the_cpu.best_plan(room, self._sizes).peak <= room)
         enough = f"--max-memory {plan.peak / 1e9 + 0.1:.1f}GB"
         remedies.append(enough if self._config.max_memory else f"{enough} to rely on swap")
         allowed = "--max-memory is" if self._config.max_memory else "what is free comes to"
