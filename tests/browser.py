@@ -63,8 +63,8 @@ class Tab:
 
 @contextmanager
 def new_tab(folder):
-    if not (browser := shutil.which("chromium")):
-        pytest.skip("needs chromium")
+    if os.name != "posix" or not (browser := shutil.which("chromium")):
+        pytest.skip("needs chromium and a POSIX shell")
     flags = [*_FLAGS, "--remote-debugging-pipe", f"--user-data-dir={folder}"]
     flags += ["--no-sandbox"] * (os.geteuid() == 0)
     ours, theirs = socket.socketpair()

@@ -16,7 +16,9 @@ from nibbletune import processes as team
 from nibbletune.quant.model import packed_layers
 from nibbletune.training import sharding
 
-_CONTEXT = multiprocessing.get_context("forkserver")
+# Windows cannot fork, and macOS's libraries may crash in a forked process.
+_CONTEXT = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+_KILL = 9  # Windows has no such signal, and ends the process with that status
 _CONTEXT.set_forkserver_preload(
     [
         "nibbletune.jobs.train.job",
@@ -84,7 +86,7 @@ def _statuses(calls):
     statuses = [process.exitcode for process in started]
     for process in started:
         process.kill()
-    return statuses
+    return [-_KILL if status == _KILL else status for status in statuses]
 
 
 def _main(
@@ -95,7 +97,7 @@ def _main(
     name="",
     at=None,
     delay=0,
-    send=signal.SIGKILL,
+    send=_KILL,
     file_limit=None,
 ):
     """The process gets the signal `delay` seconds after its `at`-th use of a file in --out."""

@@ -15,7 +15,7 @@ RUN, MERGED = "runs/demo", "runs/demo-merged"
 def nibbletune(*arguments: str) -> str:
     print(f"\n$ nibbletune {shlex.join(arguments)}", flush=True)
     command = [sys.executable, "-m", "nibbletune", *arguments]
-    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    done = subprocess.run(command, stdout=subprocess.PIPE, encoding="utf-8")
     if done.returncode:
         sys.exit(done.returncode)
     print(done.stdout, end="", flush=True)
@@ -34,6 +34,8 @@ def ask_stock_transformers(folder: str, question: str) -> str:
 
 
 def main() -> None:
+    os.environ["PYTHONIOENCODING"] = "utf-8"  # of the commands' answers
+    sys.stdout.reconfigure(errors="backslashreplace")
     first_row = json.loads(Path(DATA).read_text(encoding="utf-8").splitlines()[0])
     question, taught = (turn["content"] for turn in first_row["messages"])
 

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 
 import nibbletune as nt
 from nibbletune.jobs.train import job
-from nibbletune.training import resuming
+from nibbletune.training import commands, resuming
 
 SETTINGS = {"max_steps": 4, "lr": 0.02, "device": "cpu", "dtype": "float32", "samples": 0}
 ADAPTER = "adapter_model.safetensors"
@@ -168,8 +168,8 @@ def test_the_printed_command_has_the_runs_settings(
     base, data, tmp_path, call, monkeypatch, settings
 ):
     config, parsed = nt.TrainConfig(model=base, data=data, out=tmp_path, **settings), []
-    monkeypatch.setattr(job, "train", lambda config: parsed.append(config) or sys.exit())
-    call(*shlex.split(resuming.how_to_continue(config).partition("\n")[2])[1:])
+    monkeypatch.setattr(job, "train_since", lambda _, config: parsed.append(config) or sys.exit())
+    call(*shlex.split(commands.how_to_continue(config).partition("\n")[2])[1:])
     before, after = (each.model_dump(mode="json", exclude={"resume"}) for each in (config, *parsed))
     assert resuming.settings_that_matter(after) == resuming.settings_that_matter(before)
     assert after["max_memory"] == before["max_memory"]
@@ -212,6 +212,7 @@ def test_a_float32_merge_rounds_nothing(data, tmp_path, result, settings):
         assert torch.equal(merged[key], trained[f"base_model.model.{key}"])
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no umask")
 @pytest.mark.parametrize("umask", [0o022, 0o007])
 def test_files_get_the_users_umask(base, train, tmp_path, result, umask):
     before = os.umask(umask)

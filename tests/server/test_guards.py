@@ -187,6 +187,7 @@ def test_stopping_answers_those_who_wait(llama, stalled):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send these")
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 0), (signal.SIGTERM, 143)])
 def test_the_command_ends_quietly_on_a_signal(llama, sent, status):
     command = [sys.executable, "-m", "nibbletune", "serve", llama, "--port", "0"]

@@ -1,5 +1,6 @@
 """The command line. Each command imports its job when it runs, so that --help needs no torch."""
 
+import errno
 import logging
 import os
 import re
@@ -26,10 +27,17 @@ from nibbletune.cli import (
     quantize,
     serve,
     train,
+    windows,
 )
 from nibbletune.cli.startup import prepare_process
 from nibbletune.errors import NibbletuneError, log, require_torch
 from nibbletune.progress import console, say
+
+# torch has no class for running out of memory but on a card, and each system words it differently.
+_NO_MEMORY = re.compile(
+    "allocate memory|out of memory|not enough memory|invalid buffer size|bad.alloc", re.IGNORECASE
+)
+_WINDOWS_NO_MEMORY = (8, 14, 1455)  # the last is "The paging file is too small"
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -82,7 +90,10 @@ class _Notes(logging.Handler):
 
 
 def _describe(error: Exception) -> str:
-    if isinstance(error, MemoryError | RuntimeError):
+    refused = isinstance(error, OSError) and (
+        error.errno == errno.ENOMEM or getattr(error, "winerror", None) in _WINDOWS_NO_MEMORY
+    )
+    if refused or isinstance(error, MemoryError | RuntimeError):
         return (
             "Out of memory. Try a lower --max-memory, --max-length or --rank, or a smaller model."
         )
@@ -101,6 +112,8 @@ def main(arguments: list[str] | None = None) -> None:
     """Without `arguments`, the process is the command's own."""
     if arguments is None:
         prepare_process()
+        if sys.platform == "win32":
+            windows.prepare()
     if not console.is_terminal:  # transformers' own bars would fill a log with redraws
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     notes = _Notes()
@@ -109,12 +122,9 @@ def main(arguments: list[str] | None = None) -> None:
     on_sigterm = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         require_torch(version("torch"))
-        app(arguments, prog_name="nibbletune", obj=arguments is None)
+        app(arguments, prog_name="nibbletune", obj=arguments is None, windows_expand_args=False)
     except (NibbletuneError, ValidationError, OSError, MemoryError, RuntimeError) as error:
-        # torch has no class of its own for running out of the CPU's memory.
-        if isinstance(error, RuntimeError) and not re.search(
-            "allocate memory|out of memory", str(error)
-        ):
+        if isinstance(error, RuntimeError) and not _NO_MEMORY.search(str(error)):
             raise
         say(f"error: {_describe(error)}")
         sys.exit(1)

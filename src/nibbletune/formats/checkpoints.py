@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from nibbletune.errors import log
 from nibbletune.formats import atomic, run
 
 OPTIMIZER_FILE = "optimizer.safetensors"
@@ -44,7 +45,10 @@ class Checkpoint:
         return _has_its_checksums(self.folder, only)
 
     def remove(self) -> None:
-        atomic.remove_folder(self.folder)
+        try:
+            atomic.remove_folder(self.folder)
+        except PermissionError:  # as on Windows, while a program has one of its files open
+            log.warning(f"{self.folder} is in use or is read-only, so it is not removed.")
 
 
 def stored_in(run_folder: Path) -> list[Checkpoint]:

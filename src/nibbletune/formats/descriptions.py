@@ -21,4 +21,5 @@ def write(stage: Path, folder: Path, texts: dict[str, str]) -> None:
         if (folder / name).exists() and folder / name not in own:
             log.warning(f"{folder / name} is yours, so it stays as it is.")
         else:
-            (stage / name).write_text(text, encoding="utf-8", errors="backslashreplace")
+            # As bytes, or Windows would change the line ends in a Modelfile's system prompt.
+            (stage / name).write_bytes(text.encode(errors="backslashreplace"))

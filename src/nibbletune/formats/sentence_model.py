@@ -84,7 +84,7 @@ class SentenceModel:
             elif kind == "Normalize":
                 self.layers.append(_Normalize())
             elif kind == "Dense" and (file := stored(f"{folder}/{_WEIGHTS_FILE}")):
-                self.layers.append(_Dense(own, load_file(file)))
+                self.layers.append(_Dense(own, load_file(file, backend="pread")))
             else:
                 raise refusal(f"has a {kind} module" + " in a pickle" * (kind == "Dense"))
         if not self.pooling or set(self.pooling) - _SWITCHES.keys():

@@ -44,7 +44,9 @@ class Disk:
         if self._used + tensor.nbytes > self._end:
             size = max(tensor.nbytes, min(max(self._end, _SMALLEST_WINDOW), _LARGEST_WINDOW))
             size += -size % mmap.ALLOCATIONGRANULARITY
-            self._scratch.truncate(self._end + size)
+            self._scratch.seek(self._end + size - 1)  # Windows may not truncate a mapped file
+            self._scratch.write(b"\0")
+            self._scratch.flush()
             self._window = self.map(self._scratch, self._end, size)
             self._window_start = self._used = self._end
             self._end += size

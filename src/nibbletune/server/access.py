@@ -51,7 +51,8 @@ class Access:
         try:
             listener = socket.create_server((self.address, port), family=self.family)
         except OSError as error:
-            reason = os.strerror(error.errno) if error.errno else error
+            # Not os.strerror, which knows none of Windows' numbers for sockets.
+            reason = (error.strerror or str(error)).partition(" (while ")[0].rstrip(".")
             raise NibbletuneError(
                 f"Cannot listen on {self.host}, port {port}: {reason}. "
                 "Choose another --port or --host."

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
 from nibbletune import devices
@@ -22,6 +22,7 @@ from nibbletune.server.refusals import Refusal
 _T = TypeVar("_T")
 _Post = Callable[[Any], None]
 _SECONDS_BETWEEN_RELEASES = 2
+_SECONDS_TO_NOTICE_CTRL_C = 0.5
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,16 @@ class Worker:
                 released = time.monotonic()
             is_idle = not any(engine.busy for engine in engines)
             for _ in range(max(self._jobs.qsize(), is_idle)):
-                self._jobs.get()()
+                self._next_job()()
             for engine in engines:
                 if engine.busy:
                     engine.step()
+
+    def _next_job(self) -> Callable[[], None]:
+        try:  # on Windows, Ctrl-C is noticed only once the wait is over
+            return self._jobs.get(timeout=_SECONDS_TO_NOTICE_CTRL_C)
+        except Empty:
+            return lambda: None
 
     def stop(self) -> None:
         """From any thread. Requests under way get an error."""

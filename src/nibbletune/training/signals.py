@@ -5,7 +5,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")  # the last is a terminal or a connection closing
+# SIGHUP is a terminal or a connection closing, and SIGBREAK is Windows' Ctrl-Break.
+_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
 
 
 class StopSignals:

@@ -53,7 +53,7 @@ def merge_to_gguf_adapter(
         write_adapter(stage / file_names.GGUF_ADAPTER, family, updates)
         original = source.original_tokenizer()
         if tokenizer.chat_template != original.chat_template:
-            (stage / _TEMPLATE_FILE).write_text(tokenizer.get_chat_template(), encoding="utf-8")
+            (stage / _TEMPLATE_FILE).write_bytes(tokenizer.get_chat_template().encode())
             log.warning(
                 f"The run has a chat template of its own. Give llama.cpp --chat-template-file "
                 f"{out / _TEMPLATE_FILE}; the Modelfile has it already."
