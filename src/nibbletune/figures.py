@@ -14,6 +14,7 @@ _SHARES: tuple[str, ...] = (
     "top1_agreement",
 )
 _SHARES += ("reward_accuracy", "likelihood_accuracy")
+LOWER_IS_BETTER = ("wer", "cer", "rmse")
 _NAMES = {"macro_f1": "macro-F1", "micro_f1": "micro-F1", "entity_f1": "entity F1", "rmse": "RMSE"}
 _NAMES |= {"spearman": "Spearman", "valid_json": "valid JSON", "top1_agreement": "top-1 agreement"}
 _NAMES |= {"wer": "word error rate", "cer": "character error rate"}
@@ -35,3 +36,13 @@ def number(value: float) -> str:
     if abs(value) >= 1000:
         return f"{value:,.0f}"
     return f"{value:.3f}" if abs(value) >= 0.1 or not value else f"{value:.3g}"
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return counted(round(seconds), "second")
+    return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:.1f} hours"

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from datetime import timedelta
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
@@ -38,6 +39,23 @@ ALTERNATIVES = (
     ("eval_every", "evals_per_epoch"),
     ("save_every", "saves_per_epoch"),
 )
+
+# What --auto chooses, each with the settings that give it in another way.
+CHOSEN_BY_AUTO = {
+    "init": ("calibration",),
+    "batch_size": ("batch_tokens",),
+    "epochs": ("max_steps",),
+    "max_steps": ("epochs",),
+    "lr": (),
+    "head_lr": (),
+    "schedule": (),
+    "warmup_steps": ("warmup_ratio",),
+    "eval_split": ("eval_data",),
+    "eval_every": ("evals_per_epoch",),
+    "keep_best": (),
+}
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_SPAN = r"(\d+\.?\d*|\.\d+) *(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?) *"
 
 MODEL_HELP = "A Hub name, a model folder, a run, FILE.gguf, owner/repo:Q4_K_M or ollama:NAME."
 GGUF_HELP = f"For GGUF: {', '.join(GGUF_TYPES[:-1])} or {GGUF_TYPES[-1]}."
@@ -88,6 +106,17 @@ def _with_unit(size: Any) -> Any:
     if float(size) >= 256:
         raise ValueError("give a unit, as in 1500MB or 6.5GB")
     return f"{size}GB"
+
+
+def _in_seconds(span: Any) -> Any:
+    """A number from Python is seconds. Typed, it could as well be minutes."""
+    if isinstance(span, timedelta):
+        return span.total_seconds()
+    if not isinstance(span, str):
+        return span
+    if not re.fullmatch(f"(?:{_SPAN})+", text := span.strip().lower()):
+        raise ValueError("give a number with its unit, as in 90s, 30m or 1h30m")
+    return sum(float(count) * _SECONDS_IN[unit[0]] for count, unit in re.findall(_SPAN, text))
 
 
 Size = Annotated[ByteSize, BeforeValidator(_with_unit)]
@@ -203,6 +232,15 @@ class _Files(BaseModel):
     resume: bool = _flag(False, "Continue from the newest checkpoint.")
 
 
+class _Automatic(BaseModel):
+    auto: bool = _flag(
+        False, "Choose the settings that you leave out, and train for as long as it helps."
+    )
+    time: Annotated[float | None, BeforeValidator(_in_seconds)] = _flag(
+        None, "The most time to take, as 30m or 2h. It implies --auto.", "no limit", gt=0
+    )
+
+
 class _Model(BaseModel):
     quant: _Quant = _flag(None, "nf4, fp4, int8, nf3, nf2 or none.", "nf4, or as stored")
     quant_block_size: _BlockSize = _flag(64, "Weights per scale: a power of two, 32 to 4096.")
@@ -287,6 +325,9 @@ class _Optimizer(BaseModel):
     epochs: float = _flag(1, "Passes over the data.", gt=0)
     max_steps: int | None = _flag(None, "Exactly this many steps, instead.", ge=0)
     lr: float = _flag(2e-4, "AdamW's peak learning rate.", "2e-4, or the objective's own", ge=0)
+    head_lr: float | None = _flag(
+        None, "The learning rate of the layer that gives a class, tag or number.", "--lr", ge=0
+    )
     schedule: Annotated[Literal["linear", "cosine", "constant"], _AnyCase] = _flag(
         "linear", "linear, cosine or constant."
     )
@@ -348,11 +389,17 @@ class TrainConfig(
     _Adapter,
     _Objective,
     _Model,
+    _Automatic,
     _Files,
 ):
     """Each field is a flag of `nibbletune train`; docs/cli.md describes them."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, validate_assignment=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _time_implies_auto(cls, given: Any) -> Any:
+        return {"auto": True} | given if isinstance(given, dict) and given.get("time") else given
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -364,8 +411,11 @@ class TrainConfig(
             raise ValueError("give --data")
         if self.eval_split and self.eval_split > 1 and self.eval_split % 1:
             raise ValueError("--eval-split is a share below 1, or a whole number of examples")
+        if self.time and not self.auto:
+            raise ValueError("--time is for --auto")
         if (
             self.eval_data is None
+            and not self.auto
             and not self.eval_split
             and (self.eval_every or self.evals_per_epoch or self.ends_at_best)
         ):
@@ -377,4 +427,16 @@ class TrainConfig(
 
     @property
     def ends_at_best(self) -> bool:
+        if self.auto:
+            return self.keep_best or "keep_best" in self.left_to_auto
         return self.keep_best or self.patience is not None
+
+    @property
+    def left_to_auto(self) -> set[str]:
+        """A setting that the user gives wins, even if it is the default."""
+        given = {name for name in self.model_fields_set if getattr(self, name) is not None}
+        return {
+            name
+            for name, others in CHOSEN_BY_AUTO.items()
+            if self.auto and not given & {name, *others}
+        }

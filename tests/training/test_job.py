@@ -135,7 +135,10 @@ def test_a_validation_split_is_never_trained_on(train, data):
         source = resolve(result.out)
         *_, reader = objective_and_reader(config, source, None)
         inputs = Inputs.read(config, source, reader, None)
-        return [part.lengths.tolist() for part in inputs.split(config.eval_split, config.seed)]
+        return [
+            part.lengths.tolist()
+            for part in inputs.split(config.eval_split, lambda e, n: e.split(n, config.seed))
+        ]
 
     result = train(eval_split=0.3)
     trained, held_out = lengths(seed=0)

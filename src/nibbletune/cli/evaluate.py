@@ -9,6 +9,7 @@ from nibbletune.figures import number
 from nibbletune.settings import REWARD_HELP
 
 _ENTRIES_SHOWN, _LONGEST = 5, 120
+_UNNOTICED, _SERIOUS = 0.02, 0.2  # rises of the perplexity
 
 
 def command(
@@ -29,7 +30,11 @@ def command(
     ] = None,
     base: Annotated[bool, Option(help="For a run, also score the base without it.")] = True,
     against: Annotated[
-        str | None, Option(help="A model to compare predictions with, as stored.", metavar="MODEL")
+        str | None,
+        Option(
+            help="A model to compare with. On general text, it shows what was forgotten.",
+            metavar="MODEL",
+        ),
     ] = None,
     max_length: shared.MaxLength = None,
     encoding: shared.Encoding = None,
@@ -112,12 +117,29 @@ def _lines(result: Any, against: str | None) -> Iterator[str]:
             f"against {against}: KL divergence {result.kl_divergence:.4g}, "
             f"top-1 agreement {result.top1_agreement:.1%}"
         )
+    if result.against:
+        metrics = dict(result.against)
+        yield f"{against} itself: {summary(metrics.pop('loss'), metrics)}"
+    if (forgotten := result.forgotten) is not None:
+        yield _forgetting(forgotten, "without its adapter" if result.base else f"for {against}")
     for name, entries in result.metrics.items():
         if entries and isinstance(entries, list):
             yield f"{name.replace('_', ' ')}:"
             yield from (f"  {_entry(entry)}" for entry in entries[:_ENTRIES_SHOWN])
             if len(entries) > _ENTRIES_SHOWN:
                 yield "  (--json has more)"
+
+
+def _forgetting(rise: float, other: str) -> str:
+    change = f"The perplexity is {abs(rise):.1%} {'higher' if rise > 0 else 'lower'} than {other}"
+    if rise < _UNNOTICED:
+        return f"{change}: the model has forgotten next to nothing about text like this."
+    if rise < _SERIOUS:
+        return f"{change}: the model has forgotten a little about text like this."
+    return (
+        f"{change}: the model has forgotten much about text like this. To keep more, train with "
+        "a lower --lr or fewer --epochs, or add such text as a second --data."
+    )
 
 
 def _entry(entry: dict[str, Any]) -> str:

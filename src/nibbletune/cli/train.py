@@ -1,5 +1,6 @@
 """The flags of this command are the fields of TrainConfig."""
 
+import time
 from collections.abc import Iterator
 from inspect import Parameter, signature
 from pathlib import Path
@@ -9,6 +10,7 @@ from pydantic.fields import FieldInfo
 from typer import Argument, Context, Option
 
 from nibbletune.cli import shared
+from nibbletune.progress import say
 from nibbletune.settings import REWARD_HELP, TrainConfig
 
 _WITHOUT_NO = ("overwrite", "resume", "shard")  # switches that have no --no-... twin
@@ -24,14 +26,14 @@ def command(
     **flags: Any,
 ) -> None:
     """Train an adapter on your data."""
-    config = _settings(context, recipe, flags)
+    began, config = time.monotonic(), _settings(context, recipe, flags)
     from nibbletune.jobs.early.flags import check_training
 
     check_training(config)
-    from nibbletune.jobs.train.job import train
+    from nibbletune.jobs.train.job import train_since
     from nibbletune.processes import launched_rank
 
-    result = train(config)
+    result = train_since(began, config)
     if launched_rank():
         return
     losses = {"training": result.train_loss, "held-out": result.eval_loss}
@@ -46,7 +48,9 @@ def command(
         summary += f", held-out {shared.figures(result.eval_metrics)}"
     if result.skipped_steps:
         summary += f"; {result.skipped_steps} steps were skipped as not finite"
-    shared.report(result, summary, as_json=as_json)
+    if as_json:
+        say(result.verdict)
+    shared.report(result, f"{summary}\n\n{result.verdict}", as_json=as_json)
 
 
 def _settings(context: Context, recipe: Path | None, flags: dict[str, Any]) -> TrainConfig:
@@ -81,6 +85,8 @@ def _type_of(field: FieldInfo) -> Any:
         return list[Path]
     if field.description == REWARD_HELP:
         return list[str]
+    if field is TrainConfig.model_fields["time"]:  # it has a unit
+        return str
     kinds = (field.annotation, *get_args(field.annotation), type(field.default))
     return next((kind for kind in kinds if kind in (bool, int, float, Path)), str)
 

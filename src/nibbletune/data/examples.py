@@ -144,8 +144,11 @@ class Examples:
     def split(self, count: int, seed: int) -> tuple["Examples", "Examples"]:
         """The rest, and `count` that are drawn at random. Both keep their order."""
         drawn = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed)) < count
+        return self.divided(drawn.numpy())
+
+    def divided(self, is_held_out: np.ndarray) -> tuple["Examples", "Examples"]:
         rest, held_out = (
             Examples(self.store, self.positions[chosen], self.lengths[chosen])
-            for chosen in (~drawn.numpy(), drawn.numpy())
+            for chosen in (~is_held_out, is_held_out)
         )
         return rest, held_out

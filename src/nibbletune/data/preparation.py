@@ -3,6 +3,7 @@
 import hashlib
 import time
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from nibbletune.data.special_tokens import SpeltTokens
 from nibbletune.errors import NibbletuneError, some_of
 from nibbletune.progress import say
 
+MOST_PLACES = 100_000  # of examples whose rows can be named later
 _CHARACTERS_AT_ONCE = 1 << 17
 _SECONDS_BETWEEN_LINES = 10
 _SEVERAL = "an answer is an example of its own, so that it follows the prompt that asks for it"
@@ -23,8 +25,10 @@ _SEVERAL = "an answer is an example of its own, so that it follows the prompt th
 
 class Tally:
     def __init__(self, name: str, max_length: int) -> None:
-        self.name, self._max_length = name, max_length
+        self.name, self.max_length = name, max_length
         self.rows = self.examples = self.tokens = self.supervised = self.truncated = 0
+        self.cut_answers, self.first_cut_answer = 0, ""
+        self.places: list[str] = []  # of the first examples' rows
         self.vocabulary: set[int] = set()  # the tokens that occur
         self.used: list[str] = []
         self.unused: list[str] = []
@@ -63,14 +67,36 @@ class Tally:
                 self.supervised += targets
                 self.vocabulary.update(tokens)
             if len(kept) == before:
-                beyond = f"no answer within --max-length {self._max_length}"
+                beyond = f"no answer within --max-length {self.max_length}"
                 self.skipped.add(place, beyond if is_cut else "too short")
                 continue
             self.truncated += is_cut
+            if is_cut and any(map(self._has_cut_answer, examples)):
+                self.cut_answers += 1
+                self.first_cut_answer = self.first_cut_answer or place
+            if len(self.places) < MOST_PLACES:
+                self.places += [place] * (len(kept) - before)
             if len(kept) > before + 1:
                 self.notes.add(place, _SEVERAL)
         self.examples += len(kept)
         store.extend(kept)
+
+    def _has_cut_answer(self, example: Encoded) -> bool:
+        extras = example.extras or {}
+        parts = extras.get("parts", [len(example.tokens)])
+        if not example.trained:  # an encoder-decoder's answer is a part of its own
+            return len(parts) > 1 and "answer" in extras and parts[-1] >= self.max_length
+        full = [
+            (end - length, end)
+            for length, end in zip(parts, accumulate(parts), strict=True)
+            if length >= self.max_length
+        ]
+        # Plain text is trained on from its start, and has no answer.
+        return example.truncated and any(
+            start + 1 < first < end <= last
+            for start, end in full
+            for first, last in example.trained
+        )
 
     def summary(self) -> str:
         read = f"{'the first ' * self.stopped_early}{self.rows:,} rows read"
@@ -80,7 +106,7 @@ class Tally:
         lines = [f"{self.name}: {read}{columns}, {lost}; {made}"]
         if self.truncated:
             lines.append(
-                f"{self.truncated:,} truncated at {self._max_length:,} tokens (see --max-length)"
+                f"{self.truncated:,} truncated at {self.max_length:,} tokens (see --max-length)"
             )
         lines += self.skipped.lines(self.name, "{count:,} skipped ({note})")
         lines += [*self.notes.lines(self.name), *self.description]

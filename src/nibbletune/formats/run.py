@@ -2,10 +2,11 @@
 
 import json
 import os
+from contextlib import suppress
 from datetime import date
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -86,6 +87,21 @@ class ScoreRecord(BaseModel):
     accuracy: float | None = None
     metrics: dict[str, float] = {}  # the task's others
 
+    @property
+    def figures(self) -> dict[str, float]:
+        return ({} if self.accuracy is None else {"accuracy": self.accuracy}) | self.metrics
+
+
+class AutoRecord(BaseModel):
+    """What --auto has chosen and seen."""
+
+    chosen: dict[str, Any] = {}  # settings
+    trials: list[tuple[float, float | None]] = []  # each rate, and its held-out loss
+    scores: list[ScoreRecord] = []
+    seconds: float = 0.0  # of --time
+    score_seconds: float = 0.0
+    ended: Literal["plateau", "time", "limit"] | None = None
+
 
 class EightBitRecord(BaseModel):
     """The layers whose products training computes in integers."""
@@ -117,6 +133,9 @@ class Progress(BaseModel):
     skipped_in_a_row: int = 0
     witness: int | None = None  # an example that had a finite loss, to try the weights on
 
+    auto: AutoRecord | None = None
+    held_out: int = 0  # examples
+    before: ScoreRecord | None = None  # of the model as the run began
     latest: ScoreRecord | None = None
     best: ScoreRecord | None = None
     scores_since_best: int = 0
@@ -155,6 +174,15 @@ def read_record(folder: Path) -> RunRecord | None:
         f"{path} has format {stored['format_version']}, and this release reads up to "
         f"{FORMAT_VERSION}. Upgrade nibbletune."
     )
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """Nothing depends on them, so a file that is gone or cut short gives what it has."""
+    lines = []
+    with suppress(OSError, ValueError), (folder / METRICS_FILE).open("rb") as file:
+        for line in file:
+            lines.append(json.loads(line))
+    return lines
 
 
 def owns_its_base(folder: Path) -> bool:

@@ -45,6 +45,13 @@ class Evaluation:
     metrics: dict[str, Any] = field(default_factory=dict)
     base: dict[str, float | None] | None = None  # the loss and metrics without a run's adapter
     objective: str = SUPERVISED
+    against: dict[str, float | None] | None = None  # the other model's loss and metrics
+
+    @property
+    def forgotten(self) -> float | None:
+        """With `against`: the share by which the adapter has raised the perplexity."""
+        before = self.against and self.perplexity and (self.base or self.against)["loss"]
+        return math.expm1(min(self.loss - before, _LARGEST_EXPONENT)) if before else None
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -54,9 +61,8 @@ class Evaluation:
 
     def to_dict(self) -> dict[str, Any]:
         """As `eval --json` prints it."""
-        return {
-            key: value for key, value in asdict(self).items() if key != "metrics"
-        } | self.metrics
+        fields = {key: value for key, value in asdict(self).items() if key != "metrics"}
+        return fields | {"forgotten": self.forgotten} | self.metrics
 
 
 def evaluate(
@@ -115,7 +121,7 @@ def evaluate(
     if generate:
         count_answers(chosen, plain)
 
-    def measure(model: Any) -> Score:
+    def measure(model: Any, *, generate: bool = generate) -> Score:
         with judge.attached(chosen, model, None), chosen.runner(model) as runner:
             score = judge.score(chosen, runner, read.examples, ONE_PROCESS, shown=True)
         if not (generate and math.isfinite(score.loss)):
@@ -147,12 +153,16 @@ def evaluate(
         objective=judge.name,
     )
     if other:
-        kl, agreement = divergence(chosen, loaded, load(other), plain)
+        kl, agreement = divergence(chosen, loaded, second := load(other), plain)
         if not math.isfinite(kl):
             raise NibbletuneError(
                 f"{against} is not finite in {loaded.dtype}. Try --dtype float32."
             )
         result = replace(result, kl_divergence=kl, top1_agreement=agreement)
+        if not judge.task:
+            with muted():  # it would repeat the notes
+                result = replace(result, against=_figures_of(measure(second, generate=False)))
+        del second
     if not (base and source.adapter):
         return result
     if judge.needs_reference:
@@ -165,9 +175,11 @@ def evaluate(
     else:
         loaded = loaded.unload()
     with muted():  # it would repeat the notes
-        score = measure(loaded)
-    loss = score.loss if math.isfinite(score.loss) else None
-    return replace(result, base={"loss": loss, **score.figures})
+        return replace(result, base=_figures_of(measure(loaded)))
+
+
+def _figures_of(score: Score) -> dict[str, float | None]:
+    return {"loss": score.loss if math.isfinite(score.loss) else None, **score.figures}
 
 
 def _as_it_began(

@@ -7,6 +7,8 @@ from typing import Any
 from nibbletune.data.columns import Columns
 from nibbletune.data.data_sets import DataSets
 from nibbletune.data.examples import Example
+from nibbletune.errors import log
+from nibbletune.jobs.data_checks import DataChecks
 from nibbletune.models.sources import StrPath, resolve
 from nibbletune.objectives.table import Choosing, defaults_for
 from nibbletune.progress import say
@@ -62,6 +64,8 @@ def preview(
     reader = Reader.of(source, named, max_length, chosen, template, encoding=encoding, media=media)
     reader = replace(reader, layout=layout)
     read = reader.read(data, may_add_tokens=True, most_rows=max(rows, _ROWS_CHECKED))
+    for fault in DataChecks(read, chosen, layout).of_training_data():
+        log.warning(fault)
     shown, first = [], 0
     for tally in read.tallies:
         indices = islice(range(first, first + tally.examples), rows)

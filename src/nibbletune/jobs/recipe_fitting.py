@@ -11,7 +11,7 @@ from nibbletune.jobs.train.inputs import objective_and_reader
 from nibbletune.models.sources import Source, resolve
 from nibbletune.progress import silenced
 from nibbletune.settings import TrainConfig
-from nibbletune.training.resuming import located
+from nibbletune.training.commands import located
 
 _ANSWER = "zqanswerqz"  # no template writes this itself
 

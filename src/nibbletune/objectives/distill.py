@@ -34,6 +34,7 @@ class Distill(Objective):
     name, takes = "distill", ("teacher", "teacher_quant", "temperature")
     implied_by, requires = ("teacher",), "teacher"
     defaults: ClassVar = {"lr": 1e-4}
+    headlines, first_trial_lr = ("top1_agreement",), 1e-4
     exact_forward = True  # or the adapter would learn to undo the integers' rounding too
     if_no_loss = "The model already equals its teacher."
 

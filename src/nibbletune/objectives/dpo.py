@@ -14,6 +14,7 @@ from nibbletune.data.columns import Columns
 from nibbletune.data.data_sets import DataSets
 from nibbletune.data.examples import Example
 from nibbletune.data.feedback import Pairs, begins_well, pair_columns
+from nibbletune.data.identity import Sides
 from nibbletune.data.records import Records
 from nibbletune.errors import NibbletuneError
 from nibbletune.objectives.objective import Step
@@ -21,7 +22,7 @@ from nibbletune.objectives.passes import summed_log_odds
 from nibbletune.objectives.preferences import Preferences
 from nibbletune.processes import Processes
 from nibbletune.tasks.reader import Reader
-from nibbletune.tasks.task import Fit
+from nibbletune.tasks.task import Fit, Task
 from nibbletune.tasks.token_loss import SummedLoss
 
 _FIGURES = ("reward_accuracy", "reward_margin", "chosen_reward", "likelihood_accuracy")
@@ -48,6 +49,11 @@ class Dpo(Preferences):
     def records(self, data: Any, columns: Columns, **options: Any) -> Records:
         named, known = list(self.named.values()), list(self.known.values())
         return Pairs(data, pair_columns(columns, named, known), **options)
+
+    def sides(self, task: Task, example: Example) -> Sides:
+        """Two rows contradict each other if they rank the same answers the other way round."""
+        answers = [part.tokens.tolist() for part in example.parts()]
+        return Sides(task.sides(self.plain(example)).asked, answers, about=sorted(answers))
 
     def captions(self, example: Example) -> list[str]:
         return ["chosen", "rejected"]

@@ -18,12 +18,14 @@ import torch
 from nibbletune.data.bundles import BundleEncoder
 from nibbletune.data.columns import Columns
 from nibbletune.data.examples import Example, Examples
+from nibbletune.data.identity import Sides
 from nibbletune.data.prompts import PromptEncoder, Prompts
 from nibbletune.data.records import Records
 from nibbletune.data.row_encoder import RowEncoder
 from nibbletune.decoding.engine import Engine
 from nibbletune.decoding.sampling import Sampling
 from nibbletune.errors import log
+from nibbletune.figures import number
 from nibbletune.formats.prompting import Prompting
 from nibbletune.objectives.objective import Demands, Halt, Objective, Score, Step
 from nibbletune.objectives.passes import in_batches, log_odds, measured
@@ -47,6 +49,7 @@ class Grpo(Objective):
     implied_by, requires = ("reward",), "reward"
     defaults: ClassVar = {"beta": 0.0, "lr": 1e-4}
     judges_answers, loss_tells, if_no_loss = True, False, None
+    headlines, first_trial_lr, most_held_out = ("reward",), 1e-4, 64
     charts: ClassVar = {"Reward": "reward", "Tokens in an answer": "answer_length"}
 
     def __init__(self, *arguments: Any) -> None:
@@ -85,6 +88,9 @@ class Grpo(Objective):
         tokens = [*example.tokens.tolist(), *answer, self._tokenizer.eos_token_id or 0]
         tokens = tokens[: self._max_length]
         return Example.of(tokens, [at >= len(example) for at in range(len(tokens))])
+
+    def sides(self, task: Task, example: Example) -> Sides:
+        return Sides(example.tokens, example.extras["answer"])
 
     def captions(self, example: Example) -> list[str]:
         answer = example.extras["answer"]
@@ -143,6 +149,9 @@ class Grpo(Objective):
             raise Halt("Every reward returned None for every held-out row, so there is no score.")
         return Score(0.0 - figures["reward"], len(rollouts), figures)
 
+    def outcome(self, loss: float) -> str:
+        return f"reward {number(0.0 - loss)}"
+
     def findings(self) -> Iterator[Finding]:
         headings = ("Step", "Prompt", "Best sample", "Reward", "Worst sample", "Reward")
         if self._shown:
@@ -154,6 +163,7 @@ class Grpo(Objective):
 
     def restore(self, state: Any) -> None:
         self._shown = state
+        self._groups, self._even_groups, self._has_warned = 0, 0, False
 
     def _loss(self, sample: Example, odds: torch.Tensor) -> torch.Tensor:
         ratio = (odds - odds.detach()).exp()  # 1, with the gradient of the log-probability

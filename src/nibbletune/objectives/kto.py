@@ -21,6 +21,7 @@ from nibbletune.data.feedback import (
     holds_thumbs_down,
     rated_columns,
 )
+from nibbletune.data.identity import Sides
 from nibbletune.data.records import Records
 from nibbletune.errors import NibbletuneError, log
 from nibbletune.objectives.objective import Step
@@ -28,7 +29,7 @@ from nibbletune.objectives.passes import measured, summed_log_odds
 from nibbletune.objectives.preferences import Preferences
 from nibbletune.processes import Processes
 from nibbletune.tasks.reader import Reader
-from nibbletune.tasks.task import Fit
+from nibbletune.tasks.task import Fit, Task
 from nibbletune.tasks.token_loss import SummedLoss
 
 
@@ -55,6 +56,10 @@ class Kto(Preferences):
         if all(example.extras["good"] == first for example in examples):
             kind = "good" if first else "bad"
             log.warning(f"Every answer is rated {kind}, and kto works best with both kinds.")
+
+    def sides(self, task: Task, example: Example) -> Sides:
+        asked, answer, _ = task.sides(example)
+        return Sides(asked, example.extras["good"], about=answer)
 
     def captions(self, example: Example) -> list[str]:
         return ["good" if example.extras["good"] else "bad"]

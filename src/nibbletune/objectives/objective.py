@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 
 from nibbletune.data.data_sets import DataSets
 from nibbletune.data.examples import Example, Examples
+from nibbletune.data.identity import Sides
 from nibbletune.errors import NibbletuneError
-from nibbletune.figures import named_figures
+from nibbletune.figures import named_figures, number
 from nibbletune.models.plan import ModelPlan
 from nibbletune.objectives.reference import Reference
 from nibbletune.processes import Processes
@@ -75,6 +76,10 @@ class Objective(Layout, ABC):
     exact_forward: ClassVar[bool] = False  # whether --matmul auto keeps the forward pass in float
     loss_tells: ClassVar[bool] = True  # whether a falling loss means that it learns
     charts: ClassVar[dict[str, str]] = {}  # for the report: each one's title, and its figure
+    headlines: ClassVar[tuple[str, ...]] = ()  # in place of the task's
+    undefined_at_first: ClassVar[tuple[str, ...]] = ()  # figures that only training gives a sense
+    first_trial_lr: ClassVar[float] = 3e-4  # these two are for --auto
+    most_held_out: ClassVar[int] = 500
     if_passed_over: ClassVar[str] = ""  # to say of data that it only could be asked for
     # What to try if the first step's loss is 0. None if that is no fault.
     if_no_loss: ClassVar[str | None] = "Try more --batch-size."
@@ -117,6 +122,9 @@ class Objective(Layout, ABC):
         """As the supervised objective would have it, for trials and for sample answers."""
         return example
 
+    def sides(self, task: Task, example: Example) -> Sides:
+        return task.sides(example)
+
     def captions(self, example: Example) -> list[str]:
         """What `preview` calls each part, if it is to show them one by one."""
         return []
@@ -143,12 +151,28 @@ class Objective(Layout, ABC):
         self, task: Task, runner: Any, examples: Examples, processes: Processes, *, shown: bool
     ) -> Score: ...
 
-    def summary(self, loss: float, figures: dict[str, float] | None = None, digits: int = 3) -> str:
+    def summary(
+        self,
+        loss: float,
+        figures: dict[str, float] | None = None,
+        digits: int = 3,
+        also: str | None = None,
+    ) -> str:
         """For a line of progress. Without `figures`, it is of the latest step."""
         figures = self.figures if figures is None else figures
-        charted = {name: figures[name] for name in self.charts.values() if name in figures}
+        names = [*self.charts.values(), also or ""]
+        charted = {name: figures[name] for name in names if name in figures}
         shown = [f"{name} {value}" for name, value in named_figures(charted).items()]
         return ", ".join([f"loss {loss:.{digits}f}"] * self.loss_tells + shown)
+
+    def outcome(self, loss: float) -> str:
+        """A held-out loss, as a person should read it."""
+        return f"loss {number(loss)}"
+
+    def headline(self, task: Task, figures: Names) -> str | None:
+        """The name of the metric that says how good the model is, if the loss does not."""
+        known = {*figures, *self.undefined_at_first}
+        return next((name for name in self.headlines or task.headlines if name in known), None)
 
     def findings(self) -> Iterator[Finding]:
         """What the report shows of the run's course."""

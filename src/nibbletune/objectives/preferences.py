@@ -21,6 +21,8 @@ from nibbletune.tasks.token_loss import SummedLoss
 class Preferences(Objective):
     defaults: ClassVar = {"beta": 0.1, "lr": 1e-4}
     judges_answers = needs_reference = True
+    headlines, first_trial_lr = ("reward_accuracy",), 1e-4
+    undefined_at_first = ("reward_accuracy", "reward_margin", "chosen_reward")
     charts: ClassVar = {"Reward accuracy": "reward_accuracy", "Reward margin": "reward_margin"}
 
     @abstractmethod

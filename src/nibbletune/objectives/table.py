@@ -111,6 +111,7 @@ def defaults_for(kind: type[Objective], settings: Any) -> dict[str, Any]:
         name: value
         for name, value in kind.defaults.items()
         if hasattr(settings, name)
+        and name not in getattr(settings, "left_to_auto", ())
         and (name not in settings.model_fields_set or getattr(settings, name) is None)
     }
 

@@ -15,6 +15,7 @@ from nibbletune.data.columns import Columns
 from nibbletune.data.data_sets import DataSets
 from nibbletune.data.encoding import Encoder, encode_prompt
 from nibbletune.data.examples import Example
+from nibbletune.data.identity import Sides
 from nibbletune.data.messages import Message, Tool
 from nibbletune.data.questions import QuestionEncoder
 from nibbletune.data.row_encoder import RowEncoder
@@ -97,6 +98,13 @@ class CausalLM(WritingTask):
             if is_trained and start > 1:
                 found.append(Answered(tokens[:start], tokens[start:done], None, example.extras))
         return found
+
+    def sides(self, example: Example) -> Sides:
+        """Of a conversation, the last answer and all that comes before it."""
+        trained, tokens = example.supervised.numpy(), example.tokens
+        starts = (trained[1:] > trained[:-1]).nonzero()[0] + 1
+        cut = int(starts[-1]) if len(starts) and starts[-1] > 1 else len(tokens)
+        return Sides((tokens[:cut], example.extras.get("images")), tokens[cut:])
 
     def logits(self, model: Any, example: Example) -> torch.Tensor:
         logits = probes.run_alone(model, example.tokens.to(model.device, torch.long)).logits

@@ -48,6 +48,7 @@ _MANY_NUMBERS, _MOST_CONFUSIONS, _LARGEST_MATRIX = 20, 10, 16
 class Classify(HeadTask):
     name, noun = "classify", "a classifier"
     head, pipeline_tag = TaskType.SEQ_CLS, "text-classification"
+    has_classes, headlines = True, ("accuracy",)
 
     classes: Classes
     several: bool = False  # each class is a yes or a no of its own
@@ -148,6 +149,10 @@ class Classify(HeadTask):
         if self.several:
             return [self.classes.names[index] for index in example.extras["labels"]]
         return self.classes.names[_class_of(example)]
+
+    def answers_of(self, example: Example) -> list[str]:
+        expected = self.expected(example)
+        return [expected] if isinstance(expected, str) else expected
 
     def read(self, logits: torch.Tensor, example: Example) -> dict[str, Any]:
         if self.several:

@@ -18,6 +18,7 @@ from nibbletune.data.columns import Columns
 from nibbletune.data.data_sets import DataSets
 from nibbletune.data.examples import Example, Examples
 from nibbletune.data.fields import text_of
+from nibbletune.data.identity import Sides
 from nibbletune.data.records import Fields, Record
 from nibbletune.data.row_encoder import Draft, Encoded, RowEncoder, Skip
 from nibbletune.data.task_columns import text_columns
@@ -38,6 +39,7 @@ _LABELS = ("label", "labels", "score")
 @dataclass
 class Embed(Task):
     name, noun = "embed", "an embedding model"
+    headlines = ("recall_at_1",)
     head, pipeline_tag = TaskType.FEATURE_EXTRACTION, "sentence-similarity"
     objective, untargeted = "contrastive", r"pooler(\..*)?"
 
@@ -123,6 +125,9 @@ class Embed(Task):
     def shown_answer(self, example: Example, tokenizer: Any) -> str:
         _, positive, *negatives = (tokenizer.decode(part.tokens) for part in example.parts())
         return "\nand not: ".join([positive, *negatives])
+
+    def sides(self, example: Example) -> Sides:
+        return Sides(example.parts()[0].tokens, None, about=example.tokens)
 
     def metrics(self, outcomes: Sequence[Outcome], examples: Examples) -> dict[str, Any]:
         """Each anchor chooses among all the positives and negatives of the data."""

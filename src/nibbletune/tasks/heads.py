@@ -24,7 +24,7 @@ _ROWS_FOR_SHARES = 2000
 
 class HeadTask(Task):
     head: ClassVar[TaskType]
-    is_new = False  # whether this run makes the head
+    has_head = True
 
     @abstractmethod
     def head_settings(self, config: Any) -> dict[str, Any]:
@@ -63,6 +63,9 @@ class HeadTask(Task):
         """
         if self.is_new and (bias := last_layer(model).bias) is not None:
             bias.copy_(logits(list(examples.spread(_ROWS_FOR_SHARES))))
+
+    def head_layer(self, model: Any) -> nn.Linear:
+        return last_layer(model)
 
     def before_adapter(self, model: Any, tokenizer: Any, *, new_pad: bool) -> None:
         if self.has_words:

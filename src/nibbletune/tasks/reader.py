@@ -41,6 +41,14 @@ class Data:
         """The tokens that occur."""
         return set().union(*(tally.vocabulary for tally in self.tallies))
 
+    def place_of(self, index: int) -> str:
+        """The file and the line of one of the first examples."""
+        for tally in self.tallies:
+            if index < tally.examples:
+                break
+            index -= tally.examples
+        return tally.places[index]
+
 
 class Layout:
     """How rows become examples. This is the task's own way, and an objective may have another."""

@@ -45,6 +45,7 @@ _MANY_NUMBERS, _ROWS_FOR_THE_MEAN, _RIDGE = 20, 256, 1e-4
 @dataclass
 class Regress(HeadTask):
     name, noun = "regress", "a model that predicts a number"
+    headlines = ("rmse",)
     head, pipeline_tag = TaskType.SEQ_CLS, "text-classification"
     dtype = "float32"  # 16 bits would round a prediction to two or three digits
     defaults = {"num_labels": 1, "problem_type": "regression"}  # noqa: RUF012

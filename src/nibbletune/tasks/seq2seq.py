@@ -17,6 +17,7 @@ from nibbletune.data.columns import Columns
 from nibbletune.data.data_sets import DataSets
 from nibbletune.data.examples import Example
 from nibbletune.data.fields import text_of
+from nibbletune.data.identity import Sides
 from nibbletune.data.messages import Message, Tool
 from nibbletune.data.records import Fields, Record
 from nibbletune.data.row_encoder import Draft, Encoded, RowEncoder, Skip
@@ -92,6 +93,9 @@ class Seq2Seq(WritingTask):
     def exchanges(self, example: Example) -> list[Answered]:
         prompt, answer = (part.tokens.tolist() for part in example.parts())
         return [Answered(prompt, answer, example.extras["answer"])]
+
+    def sides(self, example: Example) -> Sides:
+        return Sides(*(part.tokens for part in example.parts()))
 
     def logits(self, model: Any, example: Example) -> torch.Tensor:
         return model(**_inputs(model, [example])[0]).logits[0]

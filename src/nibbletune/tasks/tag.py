@@ -41,6 +41,7 @@ _IGNORED, _NO_TOKEN = -100, -1
 @dataclass
 class Tag(HeadTask):
     name, noun = "tag", "a tagger"
+    has_classes, headlines = True, ("entity_f1", "accuracy")
     head, pipeline_tag = TaskType.TOKEN_CLS, "token-classification"
 
     classes: Classes
@@ -121,6 +122,11 @@ class Tag(HeadTask):
 
     def expected(self, example: Example) -> list[str]:
         return example.extras["tags"]
+
+    def answers_of(self, example: Example) -> list[str]:
+        """B-person and I-person are one class here."""
+        tags = set(example.extras["tags"]) - {"O"}
+        return sorted({tag[2:] or tag if _SPAN_TAG.fullmatch(tag) else tag for tag in tags})
 
     def read(self, logits: torch.Tensor, example: Example) -> dict[str, Any]:
         starts, names = torch.tensor(example.extras["starts"]), self.classes.names

@@ -14,6 +14,7 @@ from nibbletune.adapters.config import AdapterConfig, TaskType
 from nibbletune.data.columns import Columns
 from nibbletune.data.data_sets import DataSets
 from nibbletune.data.examples import Example, Examples
+from nibbletune.data.identity import Sides
 from nibbletune.data.row_encoder import RowEncoder
 from nibbletune.decoding.style import Style
 from nibbletune.formats.prompting import Prompting
@@ -122,6 +123,11 @@ class Task(ABC):
     has_perplexity: ClassVar[bool] = True  # whether the loss is one of predicting the data
     scores_by_writing: ClassVar[bool] = False  # whether its metrics always need --generate's work
     draws: ClassVar[bool] = False  # whether its predictions are pictures
+    has_classes: ClassVar[bool] = False  # whether `answers_of` gives their names
+    # The metrics that say how good a model is. The first that a score has is the one that counts.
+    headlines: ClassVar[tuple[str, ...]] = ()
+    has_head: ClassVar[bool] = False  # whether `head_layer` gives one
+    is_new = False  # whether this run makes that head
     has_media = False  # whether the data has images or sound
 
     @classmethod
@@ -185,6 +191,15 @@ class Task(ABC):
         tokens = example.parts()[0].tokens
         return tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
+    def sides(self, example: Example) -> Sides:
+        """By which examples are told to be duplicates, or to contradict each other."""
+        extras = example.extras
+        return Sides((example.tokens, extras.get("media")), (example.label, extras))
+
+    def answers_of(self, example: Example) -> Sequence[str]:
+        """Each class or answer that the example teaches, once."""
+        return ()
+
     def shortened(self, text: str, tokenizer: Any) -> str:
         """An example's text without what would only fill the screen."""
         return text
@@ -236,6 +251,10 @@ class Task(ABC):
 
     def start(self, model: Any, tokenizer: Any, examples: Examples) -> None:  # noqa: B027
         """Once the adapter is on, before a run's first step."""
+
+    def head_layer(self, model: Any) -> torch.nn.Linear | None:
+        """The one that --head-lr is for."""
+        return None
 
     def scales(self, model: Any) -> Scales:
         return Scales()

@@ -21,6 +21,7 @@ from nibbletune.data.columns import Columns
 from nibbletune.data.data_sets import DataSets
 from nibbletune.data.examples import Example, Examples
 from nibbletune.data.fields import text_of
+from nibbletune.data.identity import Sides
 from nibbletune.data.media.shelf import key_for
 from nibbletune.data.records import Fields, Record
 from nibbletune.data.row_encoder import Draft, RowEncoder, Skip
@@ -134,6 +135,9 @@ class TextToImage(Task):
     @property
     def typical_prediction(self) -> dict[str, Any]:
         return {"prediction": ""}
+
+    def sides(self, example: Example) -> Sides:
+        return Sides(example.extras["media"], None, about=example.extras["prompt"])
 
     def shown_input(self, example: Example, tokenizer: Any) -> str:
         return str(example.extras["prompt"])

@@ -21,6 +21,7 @@ from nibbletune.data.columns import Columns
 from nibbletune.data.data_sets import DataSets
 from nibbletune.data.examples import Example, Examples
 from nibbletune.data.fields import text_of
+from nibbletune.data.identity import Sides
 from nibbletune.data.media.shelf import key_for
 from nibbletune.data.records import Fields, Record
 from nibbletune.data.row_encoder import Draft, RowEncoder, Skip
@@ -52,6 +53,7 @@ _PADDING = -100  # among labels
 
 class Transcribe(Task):
     name, noun = "transcribe", "a speech model"
+    headlines = ("wer",)
     head, pipeline_tag = TaskType.SEQ_2_SEQ_LM, "automatic-speech-recognition"
     options, has_media, has_words = ("language",), True, False  # its vocabulary stays as it is
     scores_by_writing = True
@@ -171,6 +173,9 @@ class Transcribe(Task):
         return tokenizer.decode(
             example.tokens[self.tokens.positions + 1 :], clean_up_tokenization_spaces=False
         )
+
+    def sides(self, example: Example) -> Sides:
+        return Sides(example.extras["media"], example.extras["text"])
 
     def metrics(self, outcomes: Sequence[Outcome], examples: Examples) -> dict[str, Any]:
         return error_rates([outcome[:2] for outcome in outcomes])

@@ -67,6 +67,9 @@ class WritingTask(Task):
     def shown_answer(self, example: Example, tokenizer: Any) -> str:
         return "".join(tokenizer.decode(each.answer) for each in self.exchanges(example))
 
+    def answers_of(self, example: Example) -> list[str]:
+        return sorted({str(each.answer) for each in self.exchanges(example)})
+
     @property
     def typical_prediction(self) -> dict[str, Any]:
         return {"prediction": ""}

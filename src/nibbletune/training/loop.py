@@ -13,21 +13,20 @@ import torch
 
 from nibbletune import devices
 from nibbletune.adapters.layer import adapted_layers
-from nibbletune.data.examples import Example, Examples
+from nibbletune.data.examples import Example
 from nibbletune.errors import NibbletuneError, log, some_of
 from nibbletune.formats.atomic import DiskFull
-from nibbletune.formats.run import Progress, ScoreRecord
+from nibbletune.formats.run import Progress
 from nibbletune.kernels import eight_bit
-from nibbletune.objectives.objective import Halt, Objective, Score, Step
-from nibbletune.processes import Processes
+from nibbletune.objectives.objective import Halt, Score, Step
 from nibbletune.progress import progress_bar, say
 from nibbletune.settings import TrainConfig
-from nibbletune.tasks.task import Runner, Task
 from nibbletune.training import products
 from nibbletune.training.optimizer import Optimizer
 from nibbletune.training.saving import Bystander, Saver
 from nibbletune.training.schedule import count_steps, endless_steps, learning_rate, steps_between
-from nibbletune.training.signals import StopSignals
+from nibbletune.training.stopping import Stopping
+from nibbletune.training.trainer import Trainer, recorded
 
 _MOST_SKIPS_IN_A_ROW = 3
 _SCORES_BY_DEFAULT = 10
@@ -38,21 +37,27 @@ class _NotFinite(Exception):
     pass
 
 
+class Diverged(NibbletuneError):
+    pass
+
+
 @dataclass
 class Loop:
+    trainer: Trainer
     config: TrainConfig
     progress: Progress
-    examples: Examples
-    held_out: Examples | None
-    task: Task
-    objective: Objective
-    runner: Runner
     optimizer: Optimizer
     saver: Saver | Bystander
-    signals: StopSignals
-    processes: Processes
+    stopping: Stopping
 
     def __post_init__(self) -> None:
+        trainer = self.trainer
+        self.examples, self.objective = trainer.examples, trainer.objective
+        self.runner, self.signals, self.processes = (
+            trainer.runner,
+            trainer.signals,
+            trainer.processes,
+        )
         self._steps = count_steps(self.examples.lengths, self.config)
         by_default = math.ceil(self._steps / _SCORES_BY_DEFAULT) * self.config.ends_at_best
         config, lengths = self.config, self.examples.lengths
@@ -61,24 +66,29 @@ class Loop:
         self._save_every = config.save_every or steps_between(
             config.saves_per_epoch, lengths, config
         )
+        head_lr = config.lr if config.head_lr is None else config.head_lr
+        self._head_config = config.model_copy(update={"lr": head_lr})
         self._device = self.runner.model.device
         self._eight_bit = products.choice_of(
             self.progress.eight_bit, self.runner, sharded=config.shard
         )
-        self._loss_unit = self.task.scales(self.runner.model).loss
+        self._loss_unit = trainer.task.scales(self.runner.model).loss
         self.result_score: Score | None = None  # of the adapter that will be written, if known
         self._last_save = time.monotonic()
         self._between_updates = True
 
-    def run(self) -> None:
-        """However it ends, the steps so far are kept if their weights are sound."""
+    def run(self, *, trial: str = "") -> None:
+        """However it ends, the steps so far are kept if their weights are sound.
+
+        A run that is only a `trial` has that title, and leaves no lines behind.
+        """
         try:
-            self._run()
+            self._run(trial)
         except _NotFinite as cause:
             if self._between_updates and self.progress.witness is not None and self._is_sound():
                 self._try_to_save()
             kept = self.saver.newest and f"The last good checkpoint is {self.saver.newest}."
-            raise NibbletuneError(
+            raise Diverged(
                 f"{cause}. {kept or 'Nothing was saved.'} Lower --lr, or use --dtype float32."
             ) from None
         except BaseException as cause:
@@ -88,29 +98,30 @@ class Loop:
             self.saver.say_how_to_continue()
             raise
 
-    def _run(self) -> None:
-        progress, lengths = self.progress, self.examples.lengths
+    def _run(self, trial: str) -> None:
+        progress, lengths, stopping = self.progress, self.examples.lengths, self.stopping
         remaining = islice(endless_steps(lengths, self.config), progress.step, self._steps)
         with (
             _lasting_objects_frozen(),
-            progress_bar("train", self._steps, done=progress.step) as bar,
+            progress_bar(trial or "train", self._steps, done=progress.step, kept=not trial) as bar,
         ):
             self._score_if_due()  # the run may have stopped in the middle of it
             for indices in remaining:
-                if self._out_of_patience:
-                    say(
-                        f"Stopping early at step {progress.step}: the held-out loss is not falling."
-                    )
+                if stopping.can_stop and (reason := self.processes.from_main(stopping.reason())):
+                    if not trial:
+                        say(f"Stopping early at step {progress.step}: {reason}.")
+                    self._score_if_due(is_stopped=True)
                     break
-                loss = self._step(indices)
+                loss, left = self._step(indices), stopping.seconds_left
                 speed = f"{progress.tokens / progress.seconds:,.0f} tokens/s"
-                shown = self.objective.summary(loss)
-                bar.advance(1, f"step {progress.step}/{self._steps}  {shown}  {speed}")
+                step = f"step {progress.step}" + f"/{self._steps}" * (left is None)
+                bar.advance(1, f"{step}  {self.objective.summary(loss)}  {speed}", at_most=left)
                 self._score_if_due()
                 self._save_if_due()
         if progress.skipped_steps == progress.step > 0:
             raise _NotFinite("The loss or its gradient was not finite in any step")
         self._require_sound()
+        self.optimizer.exchange_with_average()
 
     def _step(self, indices: np.ndarray) -> float:
         progress, start = self.progress, time.perf_counter()
@@ -130,7 +141,7 @@ class Loop:
 
         self._between_updates = False
         if finite:
-            self.optimizer.step(lr)
+            self.optimizer.step(lr, learning_rate(self._head_config, progress.step, self._steps))
             if not self.optimizer.weights_are_finite():
                 raise _NotFinite(f"The update of step {progress.step + 1} is not finite")
             progress.loss_scale = loss_scale
@@ -197,28 +208,18 @@ class Loop:
             self.optimizer.clear_gradients()
             scale /= 4
 
-    @property
-    def _out_of_patience(self) -> bool:
-        patience = self.config.patience
-        return bool(
-            patience and self.processes.from_main(self.progress.scores_since_best) >= patience
-        )
-
-    def _score_if_due(self) -> None:
-        progress, step, last = self.progress, self.progress.step, self.progress.step == self._steps
+    def _score_if_due(self, *, is_stopped: bool = False) -> None:
+        progress, step, held_out = self.progress, self.progress.step, self.trainer.held_out
+        last = is_stopped or step == self._steps
         periodic = step and self._score_every and step % self._score_every == 0
         scored = progress.latest and progress.latest.step == step
-        if not self.held_out or scored or not (periodic or last):
+        if not held_out or scored or not (periodic or last):
             return
-        with self.signals.at_once():
-            result = self.objective.score(
-                self.task, self.runner, self.held_out, self.processes, shown=not self._score_every
-            )
-        loss = result.loss if math.isfinite(result.loss) else None
-        figures = result.figures
+        with self.optimizer.averaged():
+            result = self.trainer.score(held_out, shown=not self._score_every)
+        progress.latest, figures = recorded(result, step), result.figures
+        loss = progress.latest.loss
         self.saver.log(step=step, eval_loss=loss, **{f"eval_{k}": figures[k] for k in figures})
-        accuracy = figures.pop("accuracy", None)
-        progress.latest = ScoreRecord(step=step, loss=loss, accuracy=accuracy, metrics=figures)
         if not self.config.ends_at_best:
             self.result_score = result
         if loss is None:
@@ -226,9 +227,9 @@ class Loop:
         if not self._score_every:
             return
 
-        lowest = progress.best.loss if progress.best else None
-        improved = loss is not None and (lowest is None or loss < lowest)
-        shown = self.objective.summary(result.loss, result.figures, digits=4)
+        improved = self.stopping.is_best(progress.latest)
+        headline = self.objective.headline(self.trainer.task, figures)
+        shown = self.objective.summary(result.loss, figures, digits=4, also=headline)
         say(f"step {step}: held-out {shown}{', the best so far' * improved}")
         progress.scores_since_best = 0 if improved else progress.scores_since_best + 1
         if improved:

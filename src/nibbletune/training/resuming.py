@@ -1,7 +1,5 @@
 """Where a run starts: at a checkpoint, at the beginning, or nowhere, because it is done."""
 
-import json
-import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,12 +10,14 @@ from typing import Any
 from nibbletune.errors import NibbletuneError, log
 from nibbletune.formats import checkpoints, output, peft, run
 from nibbletune.objectives.rewards import is_code
-from nibbletune.settings import DEFAULT_BATCH_SIZE, TrainConfig, data_sets, parsed_targets
+from nibbletune.settings import DEFAULT_BATCH_SIZE, TrainConfig, parsed_targets
 
 # These do not change the result, or are compared by what they name.
 _FREE = {"save_every", "save_minutes", "keep_checkpoints", "device", "max_memory", "shard"}
 _FREE |= {"saves_per_epoch", "samples", "report_to", "push_to_hub", "encoding", "export_format"}
+_FREE |= {"time"}
 _FREE |= {"model", "data", "eval_data", "calibration"}  # the checkpoint holds calibration's result
+LEFT_TO_AUTO = "left to --auto"  # in place of a setting that is yet to be chosen
 
 
 @dataclass(frozen=True)
@@ -98,45 +98,6 @@ def find_start(config: TrainConfig, settings: dict[str, Any], new: run.Progress)
     return Start(new.model_copy(update={"attempt": earlier + 1}))
 
 
-def how_to_continue(config: TrainConfig) -> str:
-    words = ["nibbletune", "train"]
-    for name, field in TrainConfig.model_fields.items():
-        value, flag = getattr(config, name), name.replace("_", "-")
-        if name in ("data", "eval_data", "calibration"):
-            if not all(isinstance(each, Path) for each in data_sets(value)):
-                return "To continue, call train again with resume=True."
-            words += [word for each in data_sets(value) for word in (f"--{flag}", located(each))]
-        elif name == "reward":
-            if not all(isinstance(each, str) for each in value or ()):
-                return "To continue, call train again with resume=True."
-            words += [word for each in value or () for word in (f"--{flag}", _located_reward(each))]
-        elif name in ("overwrite", "resume") or (
-            value == field.default and not (name == "lr" and config.objective)
-        ):
-            continue
-        elif isinstance(value, bool):
-            words.append(f"--{flag}" if value else f"--no-{flag}")
-        elif isinstance(value, dict):
-            words += [f"--{flag}", json.dumps(value)]
-        elif name == "max_memory":
-            words += [f"--{flag}", f"{int(value)}B"]
-        elif name in ("model", "out", "template", "teacher"):
-            words += [f"--{flag}", located(value)]
-        else:
-            words += [f"--{flag}", ",".join(value) if isinstance(value, list) else str(value)]
-    return f"To continue:\n  {shlex.join([*words, '--resume'])}"
-
-
-def located(name: str | Path) -> str:
-    """An absolute path, or else the Hub name as it is."""
-    return str(Path(name).resolve()) if Path(name).exists() else str(name)
-
-
-def _located_reward(reward: str) -> str:
-    file, _, function = reward.rpartition(":")
-    return f"{Path(file).expanduser().absolute()}:{function}" if is_code(reward) else reward
-
-
 def _finished_record(folder: Path) -> run.RunRecord | None:
     with suppress(NibbletuneError):
         record = run.read_record(folder)
@@ -191,6 +152,13 @@ def _changes(record: run.RunRecord, settings: dict[str, Any], new: run.Progress)
         changed["model"] = (old.model, new.model)
     if "matmul" not in before and settings.get("matmul") == "float":  # as it was then, always
         before = before | {"matmul": "float"}
+    chosen = old.auto.chosen if old.auto else {}
+    settings = settings | {
+        name: before.get(name, default)
+        for name, default in _defaults().items()
+        if (name in chosen and settings.get(name) in (None, LEFT_TO_AUTO))
+        or (settings.get(name) == LEFT_TO_AUTO and before.get(name, default) == default)
+    }
     before = settings_that_matter(before)
     for name, value in settings_that_matter(settings).items():
         if before[name] != value:
@@ -207,10 +175,14 @@ def settings_that_matter(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in _in_effect(settings).items() if name not in _FREE}
 
 
+def _defaults() -> dict[str, Any]:
+    fields = TrainConfig.model_fields.items()
+    return {name: field.default for name, field in fields if not field.is_required()}
+
+
 def _in_effect(settings: dict[str, Any]) -> dict[str, Any]:
     """A default is the same spelt out, and a setting that a later release added has its default."""
-    fields = TrainConfig.model_fields.items()
-    full = {name: field.default for name, field in fields if not field.is_required()} | settings
+    full = _defaults() | settings
     return full | {
         "quant": full["quant"] or "nf4",
         "alpha": full["alpha"] or 2.0 * full["rank"],

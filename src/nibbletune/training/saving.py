@@ -20,9 +20,10 @@ from nibbletune.objectives.objective import Objective
 from nibbletune.progress import say
 from nibbletune.quant.model import count_parameters
 from nibbletune.settings import TrainConfig
+from nibbletune.training.commands import how_to_continue
 from nibbletune.training.optimizer import Optimizer
 from nibbletune.training.publishing import Trackers
-from nibbletune.training.resuming import Start, how_to_continue
+from nibbletune.training.resuming import Start
 
 _MOMENTS = 2  # AdamW's
 _BYTES_PER_WORD = 150  # in tokenizer.json
@@ -90,7 +91,8 @@ class Saver:
     def checkpoint(self, optimizer: Optimizer) -> None:
         checkpoint = self._checkpoint_at(self._progress.step)
         with checkpoint.writing() as stage:
-            self._write_run(stage, checkpoint.folder, self._progress)
+            with optimizer.averaged():
+                self._write_run(stage, checkpoint.folder, self._progress)
             save_file(optimizer.state(), stage / checkpoints.OPTIMIZER_FILE)
             if (state := self._objective.state()) is not None:
                 (stage / checkpoints.OBJECTIVE_FILE).write_text(json.dumps(state))
@@ -194,7 +196,8 @@ class Bystander:
 
 def require_room(config: TrainConfig, trainable: int, *, with_reference: bool = False) -> None:
     adapter, usage = 4 * trainable * (1 + with_reference), shutil.disk_usage(config.out)
-    most = adapter + (adapter + 4 * trainable * _MOMENTS) * (config.keep_checkpoints + 1)
+    state = _MOMENTS + 2 * config.auto  # and the weights with their average
+    most = adapter + (adapter + 4 * trainable * state) * (config.keep_checkpoints + 1)
     room = f"{config.out} has {usage.free / 2**20:,.1f} MB of space left"
     if usage.total and usage.free < adapter:  # some mounted stores report nothing
         raise NibbletuneError(f"{room}, and the result needs {adapter / 2**20:,.1f} MB.")

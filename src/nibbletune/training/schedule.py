@@ -37,7 +37,11 @@ def count_steps(lengths: np.ndarray, config: TrainConfig) -> int:
 def steps_between(per_epoch: float | None, lengths: np.ndarray, config: TrainConfig) -> int | None:
     if not per_epoch:
         return None
-    return math.ceil(sum(1 for _ in next(_epochs(lengths, config))) / per_epoch)
+    return math.ceil(steps_in_an_epoch(lengths, config) / per_epoch)
+
+
+def steps_in_an_epoch(lengths: np.ndarray, config: TrainConfig) -> int:
+    return sum(1 for _ in next(_epochs(lengths, config)))
 
 
 def endless_steps(lengths: np.ndarray, config: TrainConfig) -> Iterator[np.ndarray]:

@@ -1,6 +1,5 @@
 """Filling in the report, the model card and the recipe."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -8,15 +7,14 @@ from typing import Any
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
-from nibbletune.data.examples import Examples
 from nibbletune.errors import log, without_control_codes
 from nibbletune.figures import named_figures
 from nibbletune.formats import atomic, descriptions, run
 from nibbletune.hf.gguf_names import is_gguf
 from nibbletune.jobs.report import charts
-from nibbletune.jobs.report.samples import draw_findings, draw_samples, inline_pictures
+from nibbletune.jobs.report.samples import Showing, inline_pictures
 from nibbletune.jobs.train.inputs import Inputs
-from nibbletune.objectives.objective import Objective, Score
+from nibbletune.objectives.objective import Objective
 from nibbletune.settings import TrainConfig
 
 
@@ -26,23 +24,17 @@ def describe(
     inputs: Inputs,
     objective: Objective,
     model: Any,
-    examples: Examples,
-    score: Score | None,
+    shown: Showing,
     result: Any,
+    verdict: list[str],
+    faults: list[str],
 ) -> None:
     """The result is already written, and nothing here may fail the run."""
-    count = 0 if config.shard or not result.steps else config.samples
-    try:
-        samples = draw_samples(
-            model, inputs.reader, [*map(objective.plain, examples.spread(count))]
-        )
-        judged, findings = draw_findings(model, inputs.reader, examples, score, may_run=bool(count))
-    except Exception as error:  # not every model that trains can generate, or has the memory
-        log.warning(f"The report has no sample answers: {error}")
-        samples, judged, findings = [], 0, []
     record = run.read_record(config.out)
     assert record
-    lines = (config.out / run.METRICS_FILE).read_text().splitlines()
+    metrics = run.read_metrics(config.out)
+    if result.eval_before:
+        metrics.insert(0, {"step": 0} | {f"eval_{k}": v for k, v in result.eval_before.items()})
     base = record.base.source or config.model
     values = {
         "mark": descriptions.MARK,
@@ -56,13 +48,15 @@ def describe(
         "settings": {key: value for key, value in settings.items() if value is not None},
         "data": inputs.data.tallies,
         "eval_data": inputs.eval_data.tallies if inputs.eval_data else [],
-        "charts": charts.charts_of(list(map(json.loads, lines)), objective),
+        "charts": charts.charts_of(metrics, objective),
         "objective": objective,
         "course": list(objective.findings()) if config.samples else [],
         "box": charts,
-        "samples": samples,
-        "findings": findings,
-        "judged": judged,
+        "samples": shown.samples,
+        "findings": shown.findings,
+        "judged": shown.judged,
+        "verdict": verdict,
+        "faults": faults,
         "pipeline_tag": "image-text-to-text"
         if inputs.data.prompting.has_images
         else inputs.reader.task.pipeline_tag,
@@ -80,6 +74,7 @@ def describe(
     pages.filters |= {"code": _code_span, "block": _code_block, "pictures": inline_pictures}
     pages.filters["basename"] = lambda name: Path(name).name
     recipe = settings | {"out": str(config.out), "device": config.device, "push_to_hub": None}
+    recipe["time"] = None  # its steps are known, and it is to take them all on any machine
     listed = yaml.safe_dump(recipe, sort_keys=False)
     texts = {
         descriptions.REPORT_FILE: pages.get_template("report.html").render(values),

@@ -3,21 +3,24 @@
 import base64
 import io
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from nibbletune.data.examples import Example, Examples
 from nibbletune.data.media import Media
-from nibbletune.errors import NibbletuneError
+from nibbletune.errors import NibbletuneError, log
+from nibbletune.jobs.report.recital import Recital, ask_again
 from nibbletune.objectives.objective import Score
 from nibbletune.objectives.table import own_objective
 from nibbletune.processes import ONE_PROCESS
 from nibbletune.progress import progress_bar
+from nibbletune.settings import TrainConfig
 from nibbletune.tasks.findings import Finding
 from nibbletune.tasks.reader import Reader
 from nibbletune.tasks.writing import WritingTask
+from nibbletune.training.trainer import Trainer
 
 _EXAMPLES_JUDGED = 200
 _POSITIONS_JUDGED = 48_000  # of images or sound: 32 of Whisper's windows
@@ -29,6 +32,37 @@ class Sample:
     expected: str
     before: str
     after: str
+
+
+@dataclass(frozen=True)
+class Showing:
+    samples: list[Sample] = field(default_factory=list)
+    judged: int = 0  # the examples that the findings are of
+    findings: list[Finding] = field(default_factory=list)
+    recital: Recital | None = None
+
+
+def showing(
+    config: TrainConfig,
+    trainer: Trainer,
+    reader: Reader,
+    score: Score | None,
+    *,
+    has_trained: bool,
+) -> Showing:
+    """The result is already written, and nothing here may fail the run."""
+    count = config.samples if has_trained and not config.shard else 0
+    model, objective, held_out = trainer.runner.model, trainer.objective, trainer.held_out
+    examples = held_out or trainer.examples
+    try:
+        return Showing(
+            draw_samples(model, reader, [*map(objective.plain, examples.spread(count))]),
+            *draw_findings(model, reader, examples, score, may_run=bool(count)),
+            ask_again(model, reader, objective, trainer.examples, held_out) if count else None,
+        )
+    except Exception as error:  # not every model that trains can generate, or has the memory
+        log.warning(f"The report has no sample answers: {error}")
+        return Showing()
 
 
 @torch.no_grad()

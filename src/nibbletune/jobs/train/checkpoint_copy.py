@@ -14,7 +14,7 @@ from nibbletune.progress import say
 from nibbletune.settings import TrainConfig
 from nibbletune.team.folders import copy_folder
 from nibbletune.team.launcher import rank_on_this_machine
-from nibbletune.training.resuming import located
+from nibbletune.training.commands import located
 
 _RECEIVED = ".received-"
 

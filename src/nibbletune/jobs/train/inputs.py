@@ -1,5 +1,6 @@
 """A run's task and data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -13,6 +14,7 @@ from nibbletune.formats.prompting import Prompting
 from nibbletune.formats.run import DataRecord, RunRecord
 from nibbletune.hf.media_models import has_vision_tower
 from nibbletune.jobs.calibrate import calibration_for_training
+from nibbletune.jobs.data_checks import DataChecks
 from nibbletune.models.sources import Source
 from nibbletune.models.taught import keep_with_tokenizer, prompting_in
 from nibbletune.objectives.objective import Objective
@@ -27,7 +29,7 @@ from nibbletune.progress import say
 from nibbletune.settings import TrainConfig, data_sets
 from nibbletune.tasks.reader import Data, Reader
 from nibbletune.tasks.table import choose_task
-from nibbletune.training.resuming import located
+from nibbletune.training.commands import located
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,15 @@ class Inputs:
             for name, each in (("data", self.data), ("eval_data", self.eval_data))
         }
 
-    def split(self, share: float | None, seed: int) -> tuple[Examples, Examples | None]:
+    def faults(self, objective: Objective, held_out: Examples | None) -> list[str]:
+        checks = DataChecks(self.data, self.reader.task, objective)
+        if self.eval_data:
+            return checks.of_training_data() + checks.of_held_out_data(self.eval_data)
+        return checks.of_training_data() + (checks.of_split(held_out) if held_out else [])
+
+    def split(
+        self, share: float | None, draw: Callable[[Examples, int], tuple[Examples, Examples]]
+    ) -> tuple[Examples, Examples | None]:
         """The examples to train on, and those to score. `share` is --eval-split."""
         examples = self.data.examples
         if not share:
@@ -80,8 +90,9 @@ class Inputs:
             raise NibbletuneError(
                 f"--eval-split {share:g} leaves none of the {len(examples):,} examples to train on."
             )
-        say(f"{count:,} of the {len(examples):,} examples are held out")
-        return examples.split(count, seed)
+        rest, held_out = draw(examples, count)
+        say(f"{len(held_out):,} of the {len(examples):,} examples are held out")
+        return rest, held_out
 
 
 def objective_and_reader(
@@ -99,6 +110,8 @@ def objective_and_reader(
     data = DataSets(choosing.data, choosing.columns_for(kind), config.encoding, legacy)
     reader = _reader(config, source, objective, data, begun)
     objective.require_possible(reader)
+    if config.head_lr is not None and not reader.task.has_head:
+        raise NibbletuneError(f"--head-lr is not for {reader.task.noun}.")
     return config, for_task(objective, reader.task), reader
 
 

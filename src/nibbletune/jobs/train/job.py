@@ -1,8 +1,9 @@
 """The train job: settings in, a run folder out."""
 
 import json
+import time
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,70 +11,72 @@ from typing import Any
 from safetensors.torch import load_file
 
 from nibbletune import devices
+from nibbletune.errors import log
 from nibbletune.formats import reference
 from nibbletune.formats.checkpoints import OBJECTIVE_FILE, OPTIMIZER_FILE, remove_attempts
 from nibbletune.formats.output import output_folder
-from nibbletune.formats.run import Progress
+from nibbletune.formats.run import Progress, read_metrics
 from nibbletune.jobs.report.pages import describe
+from nibbletune.jobs.report.recital import Recital
+from nibbletune.jobs.report.samples import showing
+from nibbletune.jobs.train.auto import Auto, ByHand
 from nibbletune.jobs.train.conflicts import ADAPTER_SETTINGS
 from nibbletune.jobs.train.exportable import require_exportable_plan
 from nibbletune.jobs.train.inputs import Inputs, objective_and_reader
 from nibbletune.jobs.train.model import load_for_training, plan_model
-from nibbletune.jobs.train.start import agreed_start
+from nibbletune.jobs.train.result import TrainResult, result_of, written_score
+from nibbletune.jobs.train.shortness import warn_if_too_short
+from nibbletune.jobs.train.start import agreed_record, agreed_start, require_same_model
+from nibbletune.jobs.train.verdict import Judge, Verdict
 from nibbletune.models.plan import ModelPlan
 from nibbletune.models.sources import resolve
 from nibbletune.objectives.objective import Objective
 from nibbletune.objectives.reference import Reference
-from nibbletune.objectives.table import SUPERVISED
 from nibbletune.processes import joined, own_device
 from nibbletune.progress import say
 from nibbletune.quant.model import count_parameters
-from nibbletune.settings import TrainConfig, data_sets
+from nibbletune.settings import CHOSEN_BY_AUTO, TrainConfig, data_sets
 from nibbletune.training import products, resuming, signals, word_tables
+from nibbletune.training.commands import located
 from nibbletune.training.loop import Loop
-from nibbletune.training.optimizer import Optimizer
 from nibbletune.training.placement import Placement
 from nibbletune.training.planning import Planner
 from nibbletune.training.publishing import Trackers, open_repository, push
 from nibbletune.training.saving import Bystander, Saver, require_room
 from nibbletune.training.sharding import shard
+from nibbletune.training.trainer import Trainer, optimizer_for
 
 
 @dataclass(frozen=True)
-class TrainResult:
-    """Of the whole run, however often it was resumed."""
-
-    out: str
-    steps: int
-    tokens: int  # prompts and answers; there is no padding
-    seconds: float
-    tokens_per_second: float
-    peak_memory_mb: float
-    train_loss: float | None  # the mean over every supervised token of the run
-    eval_loss: float | None  # these two are of the adapter that was written
-    eval_accuracy: float | None
-    backend: str
-    device: str
-    dtype: str
-    skipped_steps: int = 0
-    best_step: int | None = None
-    task: str = ""
-    matmul: str = "float"  # or "int8", if any products were in integers
-    eval_metrics: dict[str, float] = field(default_factory=dict)  # as `eval` names them
-    objective: str = SUPERVISED
+class _Job:
+    asked: TrainConfig  # as the user gave it
+    config: TrainConfig  # completed by the objective's defaults
+    place: Placement
+    inputs: Inputs
+    objective: Objective
+    began: float
 
 
 def train(config: TrainConfig) -> TrainResult:
     """Trains an adapter and writes the run to `config.out`."""
-    source, device = resolve(config.model), own_device(config.device)
+    result = train_since(time.monotonic(), config)
+    if result.verdict:
+        say(result.verdict)
+    return result
+
+
+def train_since(began: float, asked: TrainConfig) -> TrainResult:
+    """--time counts from `began`, on the monotonic clock. The caller shows the verdict."""
+    config, device = asked, own_device(asked.device)
     data = [
         each for each in (*data_sets(config.data), config.teacher) if isinstance(each, Path | str)
     ]
     with joined(device, shard=config.shard) as processes, ExitStack() as claim:
+        source = resolve(config.model)
         if processes.is_main:
             claim.enter_context(output_folder(config.out, inputs=[*source.folders(), *data]))
             resuming.require_permission(config)
-        resumed = resuming.record_to_resume(config)
+        resumed = agreed_record(config, processes)
         config, objective, reader = objective_and_reader(config, source, resumed)
         if not (config.task or objective.task):
             say(f"The task is {reader.task.name}; --task chooses another.")
@@ -88,7 +91,7 @@ def train(config: TrainConfig) -> TrainResult:
         objective.look_over(inputs.data.examples)
         settings = _settings_in_effect(config, place, plan, inputs)
         new = Progress(
-            model=resuming.located(config.model),
+            model=located(config.model),
             machine=place.machine,
             began=reader.asking.today,
             **inputs.records(),
@@ -98,44 +101,56 @@ def train(config: TrainConfig) -> TrainResult:
         repository = (
             processes.is_main and config.push_to_hub and open_repository(config.push_to_hub)
         )
+        job = _Job(asked, config, place, inputs, objective, began)
         if not start.progress.finished:
-            _train_from(start, config, place, plan, inputs, objective, trackers)
-        elif processes.is_main:
-            say(f"{config.out} is already finished.")
-            remove_attempts(config.out, before=start.progress.attempt)
+            result = _train_from(start, job, plan, trackers)
+        else:
+            result = result_of(start.progress, config, place, reader.task.name)
+            if processes.is_main:
+                say(f"{config.out} is already finished.")
+                remove_attempts(config.out, before=start.progress.attempt)
+                result = replace(result, verdict=str(_verdict(job, start.progress, None)))
         if repository:
             push(config.out, repository)
-    return _result(start.progress, config, place, reader.task.name)
+    return result
 
 
 def _settings_in_effect(
     config: TrainConfig, place: Placement, plan: ModelPlan, inputs: Inputs
 ) -> dict[str, Any]:
     unused = {"out", "overwrite", "resume"} | (set() if plan.adapter else ADAPTER_SETTINGS)
-    return config.model_dump(mode="json", exclude=unused) | {
-        "task": inputs.reader.task.name,
-        "max_length": inputs.reader.max_length,
-        "device": str(place.device),
-        "dtype": devices.dtype_name(place.dtype),
-    }
+    settings = config.model_dump(mode="json", exclude=unused)
+    waiting = [name for name in config.left_to_auto if settings.get(name) is not None]
+    return (
+        settings
+        | dict.fromkeys(waiting, resuming.LEFT_TO_AUTO)
+        | {
+            "task": inputs.reader.task.name,
+            "max_length": inputs.reader.max_length,
+            "device": str(place.device),
+            "dtype": devices.dtype_name(place.dtype),
+        }
+    )
 
 
 def _train_from(
-    start: resuming.Start,
-    config: TrainConfig,
-    place: Placement,
-    plan: ModelPlan,
-    inputs: Inputs,
-    objective: Objective,
-    trackers: Trackers,
-) -> None:
+    start: resuming.Start, job: _Job, plan: ModelPlan, trackers: Trackers
+) -> TrainResult:
+    place, inputs, objective = job.place, job.inputs, job.objective
     progress, processes, task = start.progress, place.processes, inputs.reader.task
-    examples, held_out = inputs.split(config.eval_split, config.seed)
+    course = (Auto if job.config.auto else ByHand)(job.config, progress, job.began)
+    examples, held_out = course.before_loading(plan, inputs, objective, place)
+    config, progress.held_out = course.config, len(held_out or ())
+    notes = inputs.faults(objective, held_out)
+    for note in notes:
+        log.warning(note)
+    warn_if_too_short(config, examples, task)
     if processes.is_main:
         require_room(config, plan.trainable, with_reference=objective.needs_reference)
     task.before_loading(chain(examples, held_out or ()), place.device, place.dtype)
     planner = Planner(config, place, plan, examples, progress, objective, task)
     model = load_for_training(config, place, plan, inputs, examples, start.checkpoint)
+    require_same_model(model, processes)
     _begin(objective, model, start.checkpoint)
     count = count_parameters(model)
     say(
@@ -145,10 +160,14 @@ def _train_from(
         * (processes.world_size > 1)
     )
     settings = _settings_in_effect(config, place, plan, inputs)
+
+    def note_choices() -> None:
+        settings.update(course.config.model_dump(include=settings.keys() & CHOSEN_BY_AUTO.keys()))
+
     saver: Saver | Bystander = Bystander()
     if processes.is_main:
         tokenizer, prompting = inputs.reader.tokenizer, inputs.data.prompting
-        saver = Saver(config, settings, start, model, tokenizer, prompting, trackers, objective)
+        saver = Saver(job.config, settings, start, model, tokenizer, prompting, trackers, objective)
     with signals.held_back() as stops, saver.opened():
         if config.shard:
             shard(model, place.device)
@@ -156,7 +175,7 @@ def _train_from(
             if task.has_media:
                 word_tables.put_towers_away(model, config.out.parent)
             word_tables.shrink(model, config.out.parent)
-        optimizer = Optimizer(model, config, task.scales(model).weights)
+        optimizer = optimizer_for(model, task, config, averaged=course.is_averaged)
         if start.checkpoint:
             optimizer.restore(load_file(start.checkpoint / OPTIMIZER_FILE))
             say(f"Resuming from {start.checkpoint}")
@@ -170,25 +189,34 @@ def _train_from(
                     config, place, task, runner, examples, objective
                 )
             say(products.describe(progress.eight_bit, runner))
-            loop = Loop(
-                config,
-                progress,
-                examples,
-                held_out,
-                task,
-                objective,
-                runner,
-                optimizer,
-                saver,
-                stops,
-                processes,
-            )
+            trainer = Trainer(examples, held_out, task, objective, runner, stops, processes)
+            if not start.checkpoint:
+                course.before_the_first_step(trainer)
+            note_choices()
+            stopping = course.stopping(trainer)
+            loop = Loop(trainer, course.for_the_loop, progress, optimizer, saver, stopping)
             loop.run()
+        course.after_the_last_step()
+        note_choices()
         saver.result()
-    if processes.is_main:
-        result = _result(progress, config, place, task.name)
-        shown = held_out or examples
-        describe(config, settings, inputs, objective, model, shown, loop.result_score, result)
+    result = result_of(progress, config := course.config, place, task.name)
+    if not processes.is_main:
+        return result
+    shown = showing(
+        config, trainer, inputs.reader, loop.result_score, has_trained=bool(progress.step)
+    )
+    verdict = _verdict(job, progress, shown.recital)
+    describe(config, settings, inputs, objective, model, shown, result, verdict.findings, notes)
+    return replace(result, verdict=str(verdict))
+
+
+def _verdict(job: _Job, progress: Progress, recital: Recital | None) -> Verdict:
+    config = job.config.model_copy(update=progress.auto.chosen if progress.auto else {})
+    after, metrics = written_score(progress, config), read_metrics(config.out)
+    task = job.inputs.reader.task
+    return Judge(
+        job.asked, config, progress, after, metrics, task, job.objective, recital
+    ).verdict()
 
 
 def _begin(objective: Objective, model: Any, checkpoint: Path | None) -> None:
@@ -197,29 +225,3 @@ def _begin(objective: Objective, model: Any, checkpoint: Path | None) -> None:
         objective.reference = Reference(stored) if stored else Reference.of(model)
     if checkpoint and (state := checkpoint / OBJECTIVE_FILE).exists():
         objective.restore(json.loads(state.read_bytes()))
-
-
-def _result(progress: Progress, config: TrainConfig, place: Placement, task: str) -> TrainResult:
-    scored = (progress.best if config.ends_at_best else None) or progress.latest
-    targets, accuracy = progress.supervised_tokens, scored.accuracy if scored else None
-    metrics = {} if accuracy is None else {"accuracy": accuracy}
-    return TrainResult(
-        out=str(config.out),
-        steps=progress.step,
-        tokens=progress.tokens,
-        seconds=progress.seconds,
-        tokens_per_second=progress.tokens / progress.seconds if progress.step else 0.0,
-        peak_memory_mb=devices.peak_memory_mb(place.device),
-        train_loss=progress.summed_loss / targets if targets else None,
-        eval_loss=scored.loss if scored else None,
-        eval_accuracy=accuracy,
-        backend=place.backend,
-        device=str(place.device),
-        dtype=devices.dtype_name(place.dtype),
-        skipped_steps=progress.skipped_steps,
-        best_step=progress.best.step if progress.best else None,
-        task=task,
-        matmul="int8" if progress.eight_bit else "float",
-        eval_metrics=metrics | (scored.metrics if scored else {}),
-        objective=config.objective or SUPERVISED,
-    )

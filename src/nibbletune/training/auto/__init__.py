@@ -1,0 +1,1 @@
+"""What `train --auto` chooses, and how (docs/auto.md)."""
