@@ -2,12 +2,16 @@ import itertools
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import arm
+import cross
 import on_device
 import pytest
+import remote
 import torch
+import wine
 
 from nibbletune.kernels import abi, dispatch
 from nibbletune.kernels.cpu import CpuKernels
@@ -30,6 +34,11 @@ ONLY_ON_THE_CPU = ("eight_bit", "dropout", "delta_rule", "routing", "decoder_blo
 ONLY_ON_THE_CPU += ("codes", "decoder", "block_types")
 SLOW_IF_INTERPRETED = ("test_so_do_", "test_one_row_against")  # `make test` runs a fifth of these
 EMULATED = [name for name in (*DEFINES, *arm.CPUS, "triton") if name not in NATIVE]
+# Each library of the Windows build that this CPU can run. wine does not ask Linux for the tiles.
+UNDER_WINE = [wine.PREFIX + name for name in NATIVE if name not in (*arm.CPUS, "amx")]
+UNDER_WINE *= sys.platform == "linux"
+EMULATED += UNDER_WINE
+BUILDS = {"arm_build", "windows_build", "macos_build"}
 
 
 def build_emulated(name, folder):
@@ -51,16 +60,41 @@ def skip_on_the_reference_run():
 
 
 @pytest.fixture(scope="session")
-def arm_build(tmp_path_factory):
+def arm_build():
     skip_on_the_reference_run()
     if missing := arm.missing_tools():
         pytest.skip(
             f"emulating Arm takes {', '.join(missing)} "
             "(on Debian: g++-aarch64-linux-gnu, qemu-user and cmake)"
         )
-    folder = tmp_path_factory.mktemp("arm")
-    arm.build(folder)
-    return folder
+    return arm.built()
+
+
+def build_with_zig(system):
+    skip_on_the_reference_run()
+    if sys.platform != "linux":
+        pytest.skip("the other systems' kernels are cross-compiled on Linux")
+    if missing := cross.missing_tools():
+        pytest.skip(f"building for {system} takes {' and '.join(missing)}")
+    return cross.with_zig(system)
+
+
+@pytest.fixture(scope="session")
+def macos_build():
+    return build_with_zig("macos")
+
+
+@pytest.fixture(scope="session")
+def windows_build():
+    return build_with_zig("windows")
+
+
+@pytest.fixture(scope="session")
+def windows(windows_build, tmp_path_factory):
+    if not shutil.which("wine") or not UNDER_WINE:
+        pytest.skip("running the Windows build takes wine, and an x86-64 CPU with AVX2")
+    with wine.started(windows_build, tmp_path_factory.mktemp("wine")) as running:
+        yield running
 
 
 def _adds_nothing(item):
@@ -69,7 +103,7 @@ def _adds_nothing(item):
     of_the_cpu = item.path.stem.removeprefix("test_") in ONLY_ON_THE_CPU
     if given.get("backend") == "device":
         return item.config.getoption("device") == "cpu" or of_the_cpu
-    if given.get("backend") in ONLY_BYTES_DIFFER:
+    if given.get("backend", "").removeprefix(wine.PREFIX) in ONLY_BYTES_DIFFER:
         return item.path.name not in ("test_eight_bit.py", "test_codes.py", "test_block_types.py")
     if given.get("backend") != "triton" or of_the_cpu:
         return given.get("backend") == "triton"
@@ -92,7 +126,7 @@ def pytest_collection_modifyitems(items):
     counter = itertools.count()
     for item in items:  # building an emulation takes minutes, as do large interpreted inputs
         given = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-        built = "arm_build" in item.fixturenames or (given in EMULATED and given != "triton")
+        built = BUILDS & set(item.fixturenames) or (given in EMULATED and given != "triton")
         slow = given == "triton" and any(name in item.name for name in SLOW_IF_INTERPRETED)
         if (
             built
@@ -130,17 +164,21 @@ def backend(request, tmp_path_factory, device):
     elif name in arm.CPUS:
         with arm.emulated(request.getfixturevalue("arm_build"), name) as kernels:
             yield kernels
+    elif name in UNDER_WINE:
+        running, name = request.getfixturevalue("windows"), name.removeprefix(wine.PREFIX)
+        with running.kernels(name) as kernels:
+            yield kernels
     else:
         skip_on_the_reference_run()
         yield CpuKernels(name, build_emulated(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(autouse=True)
-def _share_memory_with_qemu(request, monkeypatch):
+def _share_memory_with_an_emulator(request, monkeypatch):
     if "backend" in request.fixturenames and isinstance(
-        request.getfixturevalue("backend"), arm.Kernels
+        request.getfixturevalue("backend"), remote.Kernels
     ):
-        arm.watch_addresses(monkeypatch)
+        remote.watch_addresses(monkeypatch)
 
 
 @pytest.fixture
