@@ -22,7 +22,7 @@ import pytest
 import torch
 
 from nibbletune import cli
-from nibbletune.team import watch
+from nibbletune.team import folders, watch
 from nibbletune.training.loop import Loop
 
 PORT = 29500
@@ -115,6 +115,7 @@ def execute(words):
 def command(arguments, trouble=None):
     """`trouble` is called as the fourth step begins."""
     torch.set_num_threads(1)
+    folders._BYTES_AT_ONCE = 10_000  # so that a tiny file also travels in pieces
     usual = Loop._prepared
 
     def prepared(loop, *args):

@@ -52,10 +52,10 @@ def arguments(host, *more, **changes):
     return ["train", *flags, *more]
 
 
-def start(pair, *more, troubles=None, each=1, **changes):
+def start(pair, *more, troubles=None, each=1, variables=None, **changes):
     """With the variables that torchrun sets, but forked, which is quicker. Troubles go by rank."""
     shared = {"MASTER_ADDR": pair[0].address, "MASTER_PORT": hosts.PORT, "WORLD_SIZE": 2 * each}
-    shared |= {"LOCAL_WORLD_SIZE": each, watch.LIMIT_VARIABLE: LIMIT}
+    shared |= {"LOCAL_WORLD_SIZE": each, watch.LIMIT_VARIABLE: LIMIT} | (variables or {})
     return [
         host.start(
             hosts.command,
@@ -192,6 +192,13 @@ def test_a_host_that_never_joins_is_named(pair):
     main = pair[0].start(hosts.command, arguments(pair[0]), **shared, RANK=0)
     assert main.status() == 1
     assert "After 5 s, process 1 of this run has not joined it" in main.output()
+
+
+def test_a_wrong_interface_is_an_error_that_names_the_right_one(pair):
+    runs = start(pair, variables={"GLOO_SOCKET_IFNAME": "eth7"})
+    assert [run.status() for run in runs] == [1, 1]
+    assert all("set GLOO_SOCKET_IFNAME" in run.output() for run in runs)
+    assert all("is cable." in run.output() for run in runs)
 
 
 def test_hosts_that_differ_are_refused_with_the_reason_on_both(pair):

@@ -4,12 +4,12 @@ import ipaddress
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import psutil
 
-from nibbletune.team.exchanges import Processes
+from nibbletune.team.exchanges import Processes, ProcessLost
 
 _INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 
@@ -33,14 +33,19 @@ def listening_at(address: str | None) -> Iterator[None]:
         for each in addresses
         if each.family in (socket.AF_INET, socket.AF_INET6)
     }
-    if address not in interfaces or os.environ.get(_INTERFACE_VARIABLE) or _is_named(interfaces):
-        yield
-        return
-    os.environ[_INTERFACE_VARIABLE] = interfaces[address]
-    try:
-        yield
-    finally:
-        del os.environ[_INTERFACE_VARIABLE]
+    own = interfaces.get(address or "")
+    with ExitStack() as stack:
+        if own and not os.environ.get(_INTERFACE_VARIABLE) and not _is_named(interfaces):
+            os.environ[_INTERFACE_VARIABLE] = own
+            stack.callback(os.environ.pop, _INTERFACE_VARIABLE)
+        try:
+            yield
+        except RuntimeError as error:
+            raise ProcessLost(
+                f"The processes met, but cannot exchange tensors ({str(error).splitlines()[0]}). "
+                f"On each machine, set {_INTERFACE_VARIABLE} to the network interface that reaches "
+                f"the others{f', which on {socket.gethostname()} is {own}' if own else ''}."
+            ) from error
 
 
 def _is_named(interfaces: dict[str, str]) -> bool:

@@ -50,7 +50,7 @@ class Watch:
         self._needed = dict.fromkeys(links, 0.0)  # with the seconds for which each has been silent
         self._loss: str | None = None
         self._cut_at = self._interrupt_at = self._force_at = math.inf
-        self._has_interrupted = self._is_leaving = False
+        self._can_interrupt = self._has_interrupted = self._is_leaving = False
         self._ended = threading.Event()
 
     @contextmanager
@@ -116,8 +116,8 @@ class Watch:
             elif before != signal.SIG_IGN:
                 raise SystemExit(128 + number)
 
-        self._can_interrupt = before is not None and os.name == "posix"
-        self._can_interrupt &= threading.current_thread() is threading.main_thread()
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        self._can_interrupt = in_main_thread and before is not None
         with ExitStack() as stack:
             if self._can_interrupt:
                 stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
@@ -188,7 +188,7 @@ class Watch:
         if now >= self._cut_at:
             self._cut_at = math.inf
             self.cut()
-        if now >= self._interrupt_at and self._can_interrupt:
+        if sys.platform != "win32" and now >= self._interrupt_at and self._can_interrupt:
             self._interrupt_at, self._has_interrupted = math.inf, True
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
         if now >= self._force_at:  # as when it waits for a card that waits for the lost one
