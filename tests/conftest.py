@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import re
@@ -17,6 +18,13 @@ import torch
 
 import nibbletune as nt
 from nibbletune import cli
+
+if sys.platform == "win32":  # tests write over files that they have loaded, so those are not mapped
+    import safetensors.torch
+
+    import nibbletune.jobs.train.job  # first, so that the package keeps the real function
+
+    safetensors.torch.load_file = functools.partial(safetensors.torch.load_file, backend="pread")
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40

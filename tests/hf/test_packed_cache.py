@@ -25,6 +25,8 @@ from nibbletune.quant.model import packed_hash, packed_layers
 
 QUICK = ("Qwen3.5", "Mixtral", "gpt-oss", "GPT-2")  # towers, stacked and transposed experts, Conv1D
 
+changes_a_mapped_file = pytest.mark.skipif(sys.platform == "win32", reason="Windows forbids that")
+
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
@@ -159,6 +161,7 @@ def test_each_setting_has_its_own_entry_and_the_compute_dtype_shares_one(base, p
     assert packed
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="its ctime is when a file was made")
 def test_an_edit_that_keeps_the_fingerprint_the_size_and_the_date_is_seen(tmp_path):
     base = aged(tiny.save_model(tmp_path / "base", intermediate_size=256))
     before, file = tiny.load(base, quant="nf4"), base / "model.safetensors"
@@ -186,7 +189,7 @@ def test_a_file_that_may_still_be_changing_is_not_cached(base, monkeypatch):
 
 @pytest.mark.parametrize("name", ["layers.1.mlp.up_proj", "embed_tokens"])
 def test_a_model_that_is_refused_is_not_kept(name, base, folder):
-    weights = load_file(base / "model.safetensors")
+    weights = load_file(base / "model.safetensors", backend="pread")
     weights[f"model.{name}.weight"][-1, -1] = torch.nan
     save_file(weights, base / "model.safetensors", {"format": "pt"})
     with pytest.raises(nt.NibbletuneError, match="NaN"):
@@ -195,6 +198,7 @@ def test_a_model_that_is_refused_is_not_kept(name, base, folder):
     FileLock(folder / ".nibbletune-lock").acquire(timeout=0)
 
 
+@changes_a_mapped_file
 def test_a_model_in_memory_outlives_its_files(tmp_path):
     base = aged(tiny.save_model(tmp_path / "base", vocab_size=6001))  # more than one piece
     miss, hit = (tiny.load(base, quant="nf4") for _ in range(2))
@@ -215,6 +219,7 @@ def test_a_damaged_entry_is_packed_again(base, folder, caplog):
         assert entry(folder).read_bytes() == whole
 
 
+@changes_a_mapped_file
 def test_a_change_in_memory_reaches_neither_the_file_nor_another_model(base, folder):
     expected, whole = packed_hash(tiny.load(base, quant="nf4")), entry(folder).read_bytes()
     changed, other = (tiny.load(base, quant="nf4") for _ in range(2))

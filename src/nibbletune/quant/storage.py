@@ -5,6 +5,7 @@ that is larger than memory.
 """
 
 import mmap
+import sys
 import tempfile
 import threading
 import warnings
@@ -67,6 +68,16 @@ class Disk:
 _disks = WeakSet[Disk]()
 
 
+@contextmanager
+def unnamed_file(folder: Path) -> Iterator[IO[bytes]]:
+    """Its room on the disk is given back once it is closed and no longer mapped."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        # On Windows it would keep its name until then, and no program could copy the folder.
+        if sys.platform == "win32":
+            Path(file.name).unlink()
+        yield file
+
+
 def release_pages() -> None:
     """Of every weight that is kept in a file. For code that reads each of them once."""
     for disk in _disks:
@@ -84,7 +95,7 @@ _disk: ContextVar[Disk | None] = ContextVar("disk", default=None)
 @contextmanager
 def on_disk(folder: Path) -> Iterator[None]:
     """While this is open, weights are read in place, and new ones go to a file in `folder`."""
-    with tempfile.TemporaryFile(dir=folder) as scratch:
+    with unnamed_file(folder) as scratch:
         disk, done = Disk(scratch), threading.Event()
 
         def keep_releasing() -> None:

@@ -1,6 +1,5 @@
 """Holding less of a frozen embedding, output head and tower in memory. No value changes."""
 
-import tempfile
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,7 @@ from nibbletune.hf import probes
 from nibbletune.hf.image_features import towers_are_trained
 from nibbletune.hf.towers import tower_names
 from nibbletune.kernels.cpu import CpuKernels
-from nibbletune.quant.storage import Disk
+from nibbletune.quant.storage import Disk, unnamed_file
 
 _SMALLEST = 1 << 25  # bytes that are worth the trouble
 _ROWS_AT_ONCE = 1024
@@ -41,7 +40,7 @@ def put_towers_away(model: Any, folder: Path) -> None:
     """Frozen ones see each image once. They are then read from a file, a block at a time."""
     if model.device != devices.CPU or towers_are_trained(model):
         return
-    with suppress(OSError), tempfile.TemporaryFile(dir=folder) as file:  # or they stay
+    with suppress(OSError), unnamed_file(folder) as file:  # or they stay
         disk = Disk(file)
         for tower in map(model.get_submodule, tower_names(model)):
             for weight in (each for each in tower.parameters() if each.is_floating_point()):
@@ -56,7 +55,7 @@ def shrink(model: Any, folder: Path) -> None:
     if model.device != devices.CPU:
         return
     if (table := movable_embedding(model)) and not table.weight.requires_grad:
-        with suppress(OSError), tempfile.TemporaryFile(dir=folder) as file:  # or it stays
+        with suppress(OSError), unnamed_file(folder) as file:  # or it stays
             disk = Disk(file)
             table.weight.data = disk.keep(table.weight.data)
             table.register_forward_hook(lambda *_: disk.release_pages())
