@@ -60,19 +60,19 @@ _SPAN = r"(\d+\.?\d*|\.\d+) *(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|
 MODEL_HELP = "A Hub name, a model folder, a run, FILE.gguf, owner/repo:Q4_K_M or ollama:NAME."
 GGUF_HELP = f"For GGUF: {', '.join(GGUF_TYPES[:-1])} or {GGUF_TYPES[-1]}."
 DATA_HELP = "JSONL, JSON, CSV, TSV, xlsx, Parquet, CoNLL, .txt, a folder or a Hub name. Repeatable."
-TASK_HELP = f"{', '.join(TASKS[:-1])} or {TASKS[-1]}."
-OBJECTIVE_HELP = f"{', '.join(OBJECTIVES[:-1])} or {OBJECTIVES[-1]}."
+TASK_HELP = f"The kind of answer: {', '.join(TASKS[:-1])} or {TASKS[-1]}."
+OBJECTIVE_HELP = f"What to learn from: {', '.join(OBJECTIVES[:-1])} or {OBJECTIVES[-1]}."
 REWARD_HELP = "For grpo: exact, contains, number, json, regex or FILE.py:FUNCTION. Repeatable."
-TEMPLATE_HELP = "alpaca, chatml, plain, thinking or a Jinja file."
-COLUMN_HELP = "The column's name, if it is another."
+TEMPLATE_HELP = "The chat template: alpaca, chatml, plain, thinking or a Jinja file."
+COLUMN_HELP = "The column's name, if it is not a usual one."
 PAIR_HELP = "The column of the second text, for pairs."
-MEDIA_HELP = "The column of images or sounds, if it is another; none to read no images."
+MEDIA_HELP = "The column of images or sounds, or none to read no images."
 IMAGE_SIZE_HELP = "The most pixels on an image's longer side."
-LANGUAGE_HELP = "For transcribe: the one that is spoken, as en or French."
-PROMPT_HELP = "For images that come with no question or caption."
+LANGUAGE_HELP = "For transcribe: the spoken language, as en or French."
+PROMPT_HELP = "The question or caption for images that come with none."
 IMAGE_SIZES = range(16, 4097)
-DEVICE_HELP = "auto, or a torch device."
-DTYPE_HELP = "To compute in: auto, float32, bfloat16 or float16."
+DEVICE_HELP = "Where to compute: auto, cpu, cuda, mps or xpu."
+DTYPE_HELP = "The kind of number to compute with: auto, float32, bfloat16 or float16."
 
 _Role = Literal[
     "bos_token",
@@ -227,7 +227,7 @@ def _flag(default: Any, text: str, shown: str | None = None, **limits: Any) -> A
 class _Files(BaseModel):
     model: _Name = Field(description=MODEL_HELP)
     data: _Data = Field(description=DATA_HELP)
-    out: Path = Field(description="The folder to write.")
+    out: Path = Field(description="The folder to write the run to.")
     overwrite: bool = _flag(False, "Replace a result in --out.")
     resume: bool = _flag(False, "Continue from the newest checkpoint.")
 
@@ -242,8 +242,12 @@ class _Automatic(BaseModel):
 
 
 class _Model(BaseModel):
-    quant: _Quant = _flag(None, "nf4, fp4, int8, nf3, nf2 or none.", "nf4, or as stored")
-    quant_block_size: _BlockSize = _flag(64, "Weights per scale: a power of two, 32 to 4096.")
+    quant: _Quant = _flag(
+        None, "How to quantize the model: nf4, fp4, int8, nf3, nf2 or none.", "nf4, or as stored"
+    )
+    quant_block_size: _BlockSize = _flag(
+        64, "Weights that share one scale: a power of two, 32 to 4096."
+    )
     double_quant: bool = _flag(True, "Quantize the scales too.")
     task: Annotated[str | None, _AnyCase, _one_of(TASKS)] = _flag(
         None, TASK_HELP, "what the model and the columns suggest"
@@ -258,14 +262,19 @@ class _Objective(BaseModel):
         None, OBJECTIVE_HELP, "what the columns and the flags suggest"
     )
     beta: float | None = _flag(
-        None, "The pull towards the starting model.", "0.1; for grpo, 0", ge=0
+        None,
+        "For dpo, kto and grpo: higher stays closer to the starting model.",
+        "0.1; for grpo, 0",
+        ge=0,
     )
     chosen_column: str | None = _flag(None, COLUMN_HELP)
     rejected_column: str | None = _flag(None, COLUMN_HELP)
     reward: Annotated[list[_Reward] | None, BeforeValidator(_rewards)] = _flag(None, REWARD_HELP)
     generations: int = _flag(8, "For grpo: samples of each prompt.", ge=2, le=1024)
     max_new_tokens: int = _flag(512, "For grpo: the longest sample.", ge=1)
-    temperature: float = _flag(1.0, "For grpo and distill.", ge=0.01, le=100)
+    temperature: float = _flag(
+        1.0, "For grpo and distill: higher gives more varied answers.", ge=0.01, le=100
+    )
     teacher: _Name | None = _flag(None, "For distill: the model to learn from.")
     teacher_quant: _Quant = _flag(None, "To quantize the teacher, as --quant.", "as stored")
 
@@ -275,26 +284,32 @@ ObjectiveSettings = _Objective
 
 class _Adapter(BaseModel):
     method: Annotated[Literal["lora", "dora", "oft", "boft"], _AnyCase] = _flag(
-        "lora", "lora, dora, oft or boft."
+        "lora", "The kind of adapter: lora, dora, oft or boft."
     )
-    rank: int = _flag(16, "The rank of the update.", ge=1)
-    alpha: float | None = _flag(None, "The scale is alpha/rank.", "twice the rank", gt=0)
+    rank: int = _flag(16, "The adapter's size. Higher can learn more.", ge=1)
+    alpha: float | None = _flag(
+        None, "The adapter's effect is scaled by alpha/rank.", "twice the rank", gt=0
+    )
     rslora: bool = _flag(False, "Scale by alpha/sqrt(rank).")
-    dropout: float = _flag(0.0, "On the input, or on a rotation's blocks.", ge=0, lt=1)
-    targets: str | list[str] = _flag("all-linear", "Names, as q_proj,v_proj; or a regex.")
-    target_parameters: _Names = _flag(None, "Of fused experts, as gate_up_proj,down_proj.")
-    modules_to_save: _Names = _flag(None, "To train whole, as lm_head.")
-    init: Annotated[Literal["default", "gaussian", "loftq", "calibrated"], _AnyCase] = _flag(
-        "default", "default, gaussian, loftq or calibrated."
+    dropout: float = _flag(
+        0.0, "The share to leave out at random, against overfitting.", ge=0, lt=1
     )
-    loftq_iters: int = _flag(1, "Rounds of packing and fitting.", ge=1)
-    calibration: _Data = _flag(None, "For --init calibrated, given as --data is.", "--data")
-    oft_block_size: int = _flag(32, "For oft and boft.", ge=2)
-    butterfly_factor: int = _flag(1, "For boft.", ge=1)
+    targets: str | list[str] = _flag(
+        "all-linear", "The layers to adapt: names, as q_proj,v_proj, or a regex."
+    )
+    target_parameters: _Names = _flag(None, "Experts' weights to adapt, as gate_up_proj,down_proj.")
+    modules_to_save: _Names = _flag(None, "Layers to train whole, as lm_head.")
+    init: Annotated[Literal["default", "gaussian", "loftq", "calibrated"], _AnyCase] = _flag(
+        "default", "How the adapter starts: default, gaussian, loftq or calibrated."
+    )
+    loftq_iters: int = _flag(1, "Rounds of --init loftq.", ge=1)
+    calibration: _Data = _flag(None, "Sample text for --init calibrated.", "--data")
+    oft_block_size: int = _flag(32, "The size of a block, for oft and boft.", ge=2)
+    butterfly_factor: int = _flag(1, "The number of factors, for boft.", ge=1)
 
 
 class _Rows(BaseModel):
-    encoding: str | None = _flag(None, "Of the data's text files, as cp1252.", "utf-8")
+    encoding: str | None = _flag(None, "The encoding of text files, as cp1252.", "utf-8")
     template: _Name | None = _flag(None, TEMPLATE_HELP, "the model's own")
     prompt_column: str | None = _flag(None, COLUMN_HELP)
     completion_column: str | None = _flag(None, COLUMN_HELP)
@@ -302,7 +317,9 @@ class _Rows(BaseModel):
     pair_column: str | None = _flag(None, PAIR_HELP)
     label_column: str | None = _flag(None, COLUMN_HELP)
     messages_column: str | None = _flag(None, COLUMN_HELP)
-    max_length: int | None = _flag(None, "Tokens per example.", "1024, or the model's limit", ge=2)
+    max_length: int | None = _flag(
+        None, "The most tokens in an example.", "1024, or the model's limit", ge=2
+    )
     special_tokens: Annotated[dict[_Role, str | list[str]] | None, BeforeValidator(_tokens)] = (
         _flag(None, 'For the tokenizer, as JSON: {"eos_token": "<|im_end|>"}.')
     )
@@ -319,30 +336,34 @@ class _Media(BaseModel):
 
 
 class _Optimizer(BaseModel):
-    shuffle: bool = _flag(True, "A new order each epoch.")
+    shuffle: bool = _flag(True, "Take the examples in a new order each epoch.")
     batch_size: int | None = _flag(None, "Examples per step.", str(DEFAULT_BATCH_SIZE), ge=1)
-    batch_tokens: int | None = _flag(None, "Tokens per step, instead.", ge=1)
+    batch_tokens: int | None = _flag(None, "Tokens per step, in place of --batch-size.", ge=1)
     epochs: float = _flag(1, "Passes over the data.", gt=0)
-    max_steps: int | None = _flag(None, "Exactly this many steps, instead.", ge=0)
-    lr: float = _flag(2e-4, "AdamW's peak learning rate.", "2e-4, or the objective's own", ge=0)
+    max_steps: int | None = _flag(None, "Exactly this many steps, in place of --epochs.", ge=0)
+    lr: float = _flag(
+        2e-4, "The learning rate, at its highest.", "2e-4, or the objective's own", ge=0
+    )
     head_lr: float | None = _flag(
         None, "The learning rate of the layer that gives a class, tag or number.", "--lr", ge=0
     )
     schedule: Annotated[Literal["linear", "cosine", "constant"], _AnyCase] = _flag(
-        "linear", "linear, cosine or constant."
+        "linear", "How the learning rate falls: linear, cosine or constant."
     )
-    warmup_steps: int | None = _flag(None, "Steps of rising rate.", "3% of the steps", ge=0)
-    warmup_ratio: float | None = _flag(None, "Their share of the steps, instead.", ge=0, lt=1)
-    weight_decay: float = _flag(0.0, "AdamW's decay.", ge=0)
-    max_grad_norm: float = _flag(1.0, "Clipping; 0 for none.", ge=0)
-    seed: int = _flag(0, "For the adapter, the order and dropout.", ge=0, lt=2**63)
+    warmup_steps: int | None = _flag(
+        None, "The first steps, in which the rate rises.", "3% of the steps", ge=0
+    )
+    warmup_ratio: float | None = _flag(None, "The same, as a share of the steps.", ge=0, lt=1)
+    weight_decay: float = _flag(0.0, "How hard weights are pulled towards zero.", ge=0)
+    max_grad_norm: float = _flag(1.0, "Larger gradients are clipped to this; 0 for never.", ge=0)
+    seed: int = _flag(0, "Fixes every random choice.", ge=0, lt=2**63)
 
 
 class _Evaluation(BaseModel):
-    eval_data: _Data = _flag(None, "Held-out data, given as --data is.")
+    eval_data: _Data = _flag(None, "Data to score the model on, and never to train on.")
     eval_split: float | None = _flag(None, "Hold out a share or a number of examples.", gt=0)
     eval_every: int | None = _flag(None, "Steps between scores.", "at the end only", ge=1)
-    evals_per_epoch: float | None = _flag(None, "Scores in an epoch, instead.", gt=0)
+    evals_per_epoch: float | None = _flag(None, "Or how often to score in an epoch.", gt=0)
     keep_best: bool = _flag(False, "Write the adapter that scored best.")
     patience: int | None = _flag(
         None, "Stop after this many scores without a better one, and keep the best.", ge=1
@@ -351,9 +372,9 @@ class _Evaluation(BaseModel):
 
 class _Checkpoints(BaseModel):
     save_every: int | None = _flag(None, "Steps between checkpoints.", ge=1)
-    saves_per_epoch: float | None = _flag(None, "Checkpoints in an epoch, instead.", gt=0)
-    save_minutes: float = _flag(10, "The most time between them; 0 for no limit.", ge=0)
-    keep_checkpoints: int = _flag(2, "How many, beside the best.", ge=1)
+    saves_per_epoch: float | None = _flag(None, "Or how often to save in an epoch.", gt=0)
+    save_minutes: float = _flag(10, "The most minutes between checkpoints; 0 for no limit.", ge=0)
+    keep_checkpoints: int = _flag(2, "How many to keep, beside the best one.", ge=1)
 
 
 class _Reporting(BaseModel):
@@ -367,11 +388,11 @@ class _Reporting(BaseModel):
 
 class _Machine(BaseModel):
     max_memory: Annotated[ByteSize | None, BeforeValidator(_with_unit)] = _flag(
-        None, "To stay within, as 6.5GB.", "what is free"
+        None, "The memory to stay within, as 6.5GB.", "what is free"
     )
-    shard: bool = _flag(False, "Split the base over a launcher's processes.")
+    shard: bool = _flag(False, "Split the model over torchrun's processes.")
     matmul: Annotated[Literal["auto", "int8", "float"], _AnyCase] = _flag(
-        "auto", "auto, int8 or float: how training multiplies by the frozen weights."
+        "auto", "auto, int8 or float: whether a CPU computes in faster 8-bit integers."
     )
     device: str = _flag("auto", DEVICE_HELP)
     dtype: str = _flag("auto", DTYPE_HELP)

@@ -72,7 +72,7 @@ def test_so_is_another_base_that_we_did_not_load(llama, tmp_path):
 def test_a_base_that_packs_to_other_bytes_is_refused(llama, tmp_path):
     model = nt.quantize_model(tiny.load(llama, dtype="bfloat16"))
     tiny.adapt(model).save_pretrained(tmp_path)
-    with pytest.raises(nt.NibbletuneError, match="does not give the packed weights"):
+    with pytest.raises(nt.NibbletuneError, match="does not give the weights"):
         tiny.load(tmp_path)
 
 

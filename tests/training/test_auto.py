@@ -208,15 +208,15 @@ def test_one_input_cannot_be_split(train, tmp_path):
 @pytest.mark.parametrize("best", [2e-5, 1e-4, 5e-4, 1.2e-3])
 def test_the_trials_find_the_bottom_of_a_valley(best):
     found = rates.best_rate(3e-4, lambda rate: math.log(rate / best) ** 2)
-    assert found == pytest.approx(rates._CAUTION * best, rel=0.1)
+    assert found == pytest.approx(best, rel=0.1)
 
 
 def test_the_trials_keep_away_from_a_rate_that_diverges():
-    assert 1e-5 < rates.best_rate(3e-4, lambda rate: math.nan if rate > 2e-4 else -rate) <= 1e-4
-    assert rates.best_rate(3e-4, lambda rate: 1.0) == rates.best_rate(3e-4, lambda _: None) == 3e-4
+    assert 1e-5 < rates.best_rate(3e-4, lambda rate: math.nan if rate > 2e-4 else -rate) < 1.01e-4
+    assert rates.best_rate(3e-4, lambda _: 1.0) is rates.best_rate(3e-4, lambda _: None) is None
 
 
-def stop_of(losses, accuracies=None, every=10):
+def stop_of(losses, accuracies=None, held_out=100):
     """The step at which it stops, and the one that it keeps."""
     before = ScoreRecord(step=0, loss=3.0, accuracy=accuracies and 0.1)
     progress = Progress(
@@ -233,7 +233,7 @@ def stop_of(losses, accuracies=None, every=10):
         closing_seconds=0,
     )
     for index, loss in enumerate(losses):
-        progress.step += every
+        progress.step, progress.held_out = progress.step + 10, held_out
         score = ScoreRecord(
             step=progress.step, loss=loss, accuracy=accuracies and accuracies[index]
         )
@@ -245,6 +245,9 @@ def stop_of(losses, accuracies=None, every=10):
 
 def test_it_stops_when_neither_the_loss_nor_the_metric_improves():
     assert stop_of([2, 1, 0.9, 1, 1.1, 1.2, 1.3]) == (50, 30)
+    assert stop_of([2, 1, 0.9, 1, 1.1, 1.2, 1.3], held_out=8) == (70, 30)
+    assert stop_of([2, 1, 0.9], [0.3, 0.6, 0.5])[1] == 20
+    assert stop_of([2, 1, 0.9], [0.3, 0.6, 0.59])[1] == 30
     assert stop_of([2, 1, 1.1, 0.8, 0.7]) == (None, 50)
     assert stop_of([2, 1, 0.9999, 0.9998, 0.9997]) == (40, 40)
     assert stop_of([2, None, None, None]) == (30, 10)

@@ -9,7 +9,7 @@ def command(
     clear: Annotated[bool, Option("--clear", help="Remove them all.")] = False,
     as_json: shared.Json = False,
 ) -> None:
-    """List the packed models that are kept to load faster.
+    """List the quantized models that are kept to load faster.
 
     NIBBLETUNE_CACHE names another folder. NIBBLETUNE_CACHE_SIZE sets the limit; 0 turns it off.
     """

@@ -17,7 +17,9 @@ def command(
     ] = None,
     onto: Annotated[
         Literal["trained", "original"],
-        Option(help="The weights that training saw, or the float base.", case_sensitive=False),
+        Option(
+            help="The weights that training saw, or the unquantized model.", case_sensitive=False
+        ),
     ] = "trained",
     dtype: Annotated[
         str, Option(help="To write: auto (the base's), float32, bfloat16 or float16.")
@@ -39,7 +41,7 @@ def command(
     overwrite: shared.Overwrite = False,
     as_json: shared.Json = False,
 ) -> None:
-    """Fold an adapter into a model for stock transformers, llama.cpp or Ollama."""
+    """Add an adapter into its model, for transformers, llama.cpp or Ollama."""
     from nibbletune.jobs.merge.job import merge
 
     result = merge(

@@ -27,7 +27,7 @@ def command(
     overwrite: shared.Overwrite = False,
     as_json: shared.Json = False,
 ) -> None:
-    """Write a packed checkpoint for bitsandbytes, or a GGUF file for llama.cpp and Ollama."""
+    """Make a model smaller, for transformers or as GGUF for llama.cpp and Ollama."""
     from nibbletune.hf.quant_config import QuantConfig
     from nibbletune.jobs.quantize import quantize_checkpoint
 

@@ -32,13 +32,14 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str, Option(help=settings.DEVICE_HELP)]
 Dtype = Annotated[str, Option(help=settings.DTYPE_HELP)]
 Quant = Annotated[
-    str | None, Option(help="nf4, fp4, int8, nf3, nf2 or none.", show_default="as stored")
+    str | None,
+    Option(help="How to quantize: nf4, fp4, int8, nf3, nf2 or none.", show_default="as stored"),
 ]
-BlockSize = Annotated[int, Option(help="Weights per scale: a power of two, 32 to 4096.")]
+BlockSize = Annotated[int, Option(help="Weights that share one scale: a power of two, 32 to 4096.")]
 DoubleQuant = Annotated[bool, Option(help="Quantize the scales too.")]
 MaxLength = Annotated[
     int | None,
-    Option(min=2, help="Tokens per example.", show_default="1024, or the model's limit"),
+    Option(min=2, help="The most tokens in an example.", show_default="1024, or the model's limit"),
 ]
 Column = Annotated[str | None, Option(help=settings.COLUMN_HELP)]
 PairColumn = Annotated[str | None, Option(help=settings.PAIR_HELP)]
@@ -65,7 +66,7 @@ Guidance = Annotated[
 Task = Annotated[str | None, Option(help=settings.TASK_HELP, show_default="as for train")]
 Objective = Annotated[str | None, Option(help=settings.OBJECTIVE_HELP, show_default="as for train")]
 Encoding = Annotated[
-    str | None, Option(help="Of the data's text files, as cp1252.", show_default="utf-8")
+    str | None, Option(help="The encoding of text files, as cp1252.", show_default="utf-8")
 ]
 System = Annotated[
     str | None,
@@ -82,7 +83,9 @@ TopK = Annotated[
     int | None,
     Option(min=0, help="Sample from this many tokens; 0 is all.", show_default=f"{_STORED}, or 50"),
 ]
-MinP = Annotated[float | None, _Share(help="Skip tokens under this share of the best one's odds.")]
+MinP = Annotated[
+    float | None, _Share(help="Skip tokens with under this share of the top probability.")
+]
 RepetitionPenalty = Annotated[
     float | None, Option(min=0.01, max=100, help="Above 1, a token that was used is less likely.")
 ]
@@ -92,7 +95,7 @@ JsonSchema = Annotated[
 ]
 Matmul = Annotated[
     Literal["auto", "int8", "float"],
-    Option(case_sensitive=False, help="How to multiply by the quantized weights."),
+    Option(case_sensitive=False, help="Whether a CPU computes in faster 8-bit integers."),
 ]
 
 

@@ -25,7 +25,7 @@ def command(
     as_json: shared.Json = False,
     **flags: Any,
 ) -> None:
-    """Train an adapter on your data."""
+    """Fine-tune a model on your data. Start with --model, --data, --out and --auto."""
     began, config = time.monotonic(), _settings(context, recipe, flags)
     from nibbletune.jobs.early.flags import check_training
 
@@ -41,7 +41,7 @@ def command(
         losses = {}
     summary = (
         f"Wrote {result.out}: {result.steps} steps in {result.seconds:.0f} s, "
-        f"{result.tokens_per_second:,.0f} tokens/s, {result.peak_memory_mb:,.0f} MB at most"
+        f"{result.tokens_per_second:,.0f} tokens/s, {result.peak_memory_mb:,.0f} MB of memory"
         + "".join(f", {name} loss {loss:.3f}" for name, loss in losses.items() if loss is not None)
     )
     if result.eval_metrics:

@@ -53,7 +53,7 @@ def write_layer(weight: PackedTensor, storage_dtype: torch.dtype) -> dict[str, t
         return {"weight": codes, "SCB": weight.scales, "weight_format": row_major}
     if weight.codes.numel() % storage_dtype.itemsize:
         raise NibbletuneError(
-            f"A packed {list(weight.shape)} weight is not a whole number of {storage_dtype} "
+            f"A quantized {list(weight.shape)} weight is not a whole number of {storage_dtype} "
             "values. Use storage_dtype=torch.uint8."
         )
     tensors = {
@@ -106,9 +106,9 @@ def read_layer(name: str, tensors: Mapping[str, torch.Tensor], dtype: torch.dtyp
             if part.is_floating_point():
                 require_finite(part, "A scale")
     except KeyError as error:
-        raise NibbletuneError(f"The packed layer {name} lacks its {error}.") from None
+        raise NibbletuneError(f"The quantized layer {name} lacks its {error}.") from None
     except (ValueError, TypeError) as error:
-        raise NibbletuneError(f"Cannot read the packed layer {name}. {error}") from None
+        raise NibbletuneError(f"Cannot read the quantized layer {name}. {error}") from None
     return weight
 
 

@@ -91,7 +91,7 @@ def fetch(key: str) -> tuple[dict[str, Any], list[memoryview]] | None:
     except OSError:
         return None
     except ValueError:
-        log.warning(f"{path} is damaged, so the model is packed again.")
+        log.warning(f"{path} is damaged, so the model is quantized again.")
         return None
     with suppress(OSError):
         os.utime(path)
@@ -174,7 +174,7 @@ class Draft:
         except (OSError, NotImplementedError) as error:  # some file systems have no locks
             self.discard()
             log.warning(
-                f"The packed model is not kept in {folder()} for next time: "
+                f"The quantized model is not kept in {folder()} for next time: "
                 f"{getattr(error, 'strerror', None) or error}. See `nibbletune cache --help`."
             )
 

@@ -80,7 +80,7 @@ def why_not_packed(model: Any) -> str | None:
     except CannotPack as error:
         reason = str(error)
     except Exception as error:  # any model may trip over the stand-in for its mask
-        reason = f"it failed on a packed row ({type(error).__name__})"
+        reason = f"it failed on several examples in one row ({type(error).__name__})"
     else:
         if close(packed, alone, model.dtype):
             return None

@@ -220,7 +220,8 @@ def _words_in_common(task: Task, source: Source, other: Source, name: object) ->
     """One past the last of them. A run may have added more."""
     if not task.has_odds:
         raise NibbletuneError(
-            f"--against compares the odds of one choice, which {task.noun} of this kind lacks."
+            f"--against compares the probabilities of tokens or classes, and is not for "
+            f"{task.noun} of this kind."
         )
     theirs = other.tokenizer().get_vocab()
     if not theirs.items() <= source.tokenizer().get_vocab().items():

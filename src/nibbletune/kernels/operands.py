@@ -66,7 +66,7 @@ class Packed:
     def _expect(self, name: str, part: torch.Tensor, dtype: torch.dtype, count: int) -> None:
         if part.dtype != dtype or part.numel() != count or not part.is_contiguous():
             raise NibbletuneError(
-                f"The {name} of a packed {list(self.shape)} tensor should be {count} contiguous "
+                f"The {name} of a quantized {list(self.shape)} tensor should be {count} contiguous "
                 f"{dtype} values, not {part.numel()} {part.dtype}."
             )
 

@@ -60,7 +60,7 @@ def check_base(
         )
     if trained and exact:
         raise NibbletuneError(
-            f"Quantizing {source} does not give the packed weights that {folder} was trained "
+            f"Quantizing {source} does not give the weights that {folder} was trained "
             "on. Were they changed or cast before quantizing? Build the base in the same way, and "
             "use PeftModel.from_pretrained(base, adapter)."
         )

@@ -45,7 +45,7 @@ def load_source(
     if record and record.own_base:
         if quant is not None:
             raise NibbletuneError(
-                f"{source.adapter} corrects its own packed base, and is right on no other."
+                f"{source.adapter} corrects its own quantized base, and is right on no other."
             )
     elif record and as_trained and (trained := record.quantization) and not trained.is_in_blocks:
         quant = packing_of(trained)

@@ -57,7 +57,9 @@ def install(model: nn.Module, record: run.RunRecord, folder: Path, *, allowed: b
     if packed_hash(model) == wanted:
         return
     if not allowed:
-        raise NibbletuneError(f"{folder} needs its own packed base, so it must be loaded first.")
+        raise NibbletuneError(
+            f"{folder} brings its own quantized base, so it must be loaded first."
+        )
     try:
         files = sorted((folder / run.BASE_FOLDER).glob("*.safetensors"))
         tensors = {key: tensor for file in files for key, tensor in load_file(file).items()}
@@ -76,7 +78,7 @@ def install(model: nn.Module, record: run.RunRecord, folder: Path, *, allowed: b
                 found[name] = weight.to(own.device)
     if hash_of(found.values()) != wanted:
         raise NibbletuneError(
-            f"{folder} is right only on the packed weights that were saved with it, and "
+            f"{folder} works only with the quantized weights that were saved with it, and "
             f"{folder / run.BASE_FOLDER} is missing, changed, or for another model."
         )
     for name, weight in found.items():

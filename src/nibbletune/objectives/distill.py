@@ -146,7 +146,7 @@ class Distill(Objective):
 
     def _other_vocabulary(self, fault: str) -> NibbletuneError:
         return NibbletuneError(
-            f"{fault}, so its odds cannot be matched. Have it write the answers instead: "
+            f"{fault}, so the model cannot imitate it. Have it write the answers instead: "
             f"`nibbletune predict {self.settings.teacher} --data DATA --out answers.jsonl`, and "
             "then train on that file with --completion-column prediction."
         )

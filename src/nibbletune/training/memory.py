@@ -38,10 +38,12 @@ class Plan:
     peak: float  # bytes
 
     def describe(self, limit: int) -> str:
-        again = f"{self.recomputed} of {self.layers}" if self.recomputed else "no"
+        estimate = f"Memory: about {in_gb(self.peak)} of the {in_gb(limit)} allowed"
+        if not self.recomputed:
+            return estimate
         return (
-            f"Memory: about {in_gb(self.peak)} of the {in_gb(limit)} allowed, with passes of "
-            f"{self.tokens_per_pass:,} tokens and {again} layers recomputed"
+            f"{estimate}. To fit, {self.recomputed} of {self.layers} layers are recomputed, "
+            f"{self.tokens_per_pass:,} tokens at a time, which is slower."
         )
 
     @property

@@ -80,7 +80,7 @@ def merge_to_floats(
         )
     if source.record and source.record.own_base and (onto_original or base):
         raise NibbletuneError(
-            f"{adapter} corrects its own packed base, and is right on no other. "
+            f"{adapter} corrects its own quantized base, and is right on no other. "
             "Merge it without --onto original and --base."
         )
     if dtype == "auto" and (kind := own_task(source)):

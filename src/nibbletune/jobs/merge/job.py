@@ -36,7 +36,7 @@ def merge(
             raise NibbletuneError(f"{name} is {' or '.join(_CHOICES[name])}, not '{value}'.")
     if calibration and quant == "none" and not check:
         usual = "nf4" if format == "safetensors" else GGUF_TYPES[0]
-        raise NibbletuneError(f"--calibration is for a packed result. Add --quant {usual}.")
+        raise NibbletuneError(f"--calibration is for a quantized result. Add --quant {usual}.")
     if format == "safetensors" and (check or quant in GGUF_TYPES):
         what = "--check is for GGUF files" if check else f"{quant} is one of GGUF's types"
         raise NibbletuneError(f"{what}. Add --format gguf.")

@@ -126,10 +126,7 @@ class Auto(ByHand):
                 self._progress,
                 self._budget,
             )
-            rate = rates.best_rate(trainer.objective.first_trial_lr, trials.loss_at)
-            if len(trials.results) < 2:
-                say("--time leaves no room for trials, so the learning rate is a usual one.")
-            self._record.trials = trials.results
+            rate, self._record.trials = trials.rate_for_the_run(), trials.results
         self._choose(**both(rate))
         if flags := self._flags():
             say(f"--auto chose: {flags}")

@@ -16,12 +16,13 @@ from nibbletune.objectives.objective import Objective
 from nibbletune.settings import CHOSEN_BY_AUTO, TrainConfig, data_sets
 from nibbletune.shell import command_line
 from nibbletune.tasks.task import Task
+from nibbletune.training.auto.plateau import FEW_HELD_OUT
 from nibbletune.training.commands import command_for
 
 _NO_CHANGE = 0.01  # this and the next are shares of the first loss
 _WIDE_GAP = 0.2
 _SLIGHT = 0.05  # of what the held-out loss has gained
-_FEW_HELD_OUT, _MOST_LEARNT_BY_HEART, _EPOCHS_FOR_BY_HEART = 30, 2000, 20
+_MOST_LEARNT_BY_HEART, _EPOCHS_FOR_BY_HEART = 2000, 20
 _OF_THE_SCHEDULE = {"warmup_ratio", "patience", "evals_per_epoch", "eval_split", *CHOSEN_BY_AUTO}
 _OF_THE_SCHEDULE -= {"init"}
 
@@ -76,7 +77,7 @@ class Judge:
         if self.after and (changes := list(self._changes(self.progress.before, self.after))):
             held_out = self.progress.held_out
             where = counted(held_out, "held-out example") if held_out else "the held-out examples"
-            rough = " That is few, so the figures are rough." * (0 < held_out < _FEW_HELD_OUT)
+            rough = " That is few, so the figures are rough." * (0 < held_out < FEW_HELD_OUT)
             yield f"On {where}, {', and '.join(changes)}.{rough}"
         if self.recital:
             yield str(self.recital)

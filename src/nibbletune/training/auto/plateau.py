@@ -10,6 +10,8 @@ from nibbletune.training.stopping import Stopping
 
 _SMALLEST_GAIN = 0.003  # as a share of all that the run has gained
 _SCORES_WAITED, _SHARE_WAITED = 2, 0.25
+FEW_HELD_OUT = 30  # the score of fewer is noisy, so twice as many scores are waited for
+_LUCKY_EXAMPLES = 2  # by which a metric can differ for no reason
 
 
 class Plateau(Stopping):
@@ -39,14 +41,14 @@ class Plateau(Stopping):
         return max(self._budget.left, 0)
 
     def is_best(self, score: ScoreRecord) -> bool:
-        """It is if it sets a record, for the loss or for the task's metric."""
-        earlier = list(map(self._costs, self._record.scores))
+        """It is if it sets a record for the task's metric, or one for the loss at no real cost
+        to that metric."""
+        earlier = [(math.inf, math.inf), *map(self._costs, self._record.scores)]
         self._record.scores.append(score)
         self._record.seconds = self._budget.spent
-        return score.loss is not None and any(
-            cost < min((each[kind] for each in earlier), default=math.inf)
-            for kind, cost in enumerate(self._costs(score))
-        )
+        (loss, metric), (lowest, best) = self._costs(score), map(min, zip(*earlier, strict=True))
+        luck = _LUCKY_EXAMPLES / max(self._progress.held_out, 1)
+        return loss < math.inf and (metric < best or (loss < lowest and metric <= best + luck))
 
     def reason(self) -> str | None:
         progress, self._record.seconds = self._progress, self._budget.spent
@@ -61,15 +63,14 @@ class Plateau(Stopping):
 
     def _has_levelled(self) -> bool:
         scores = self._record.scores
-        if self._config.patience or len(scores) <= _SCORES_WAITED:
+        patience = _SCORES_WAITED * (2 if self._progress.held_out < FEW_HELD_OUT else 1)
+        if self._config.patience or len(scores) <= patience:
             return False
         costs = list(map(self._costs, [self._progress.before or scores[0], *scores]))
         last = max(_last_gain(list(series)) for series in zip(*costs, strict=True))
         # A long run gains slowly, and so is given longer.
-        waited = scores[-1].step - scores[last].step
-        return (
-            len(scores) - 1 - last >= _SCORES_WAITED and waited >= _SHARE_WAITED * scores[-1].step
-        )
+        is_long = scores[-1].step - scores[last].step >= _SHARE_WAITED * scores[-1].step
+        return len(scores) - 1 - last >= patience and is_long
 
     def _costs(self, score: ScoreRecord) -> tuple[float, float]:
         metric = score.figures.get(self._headline or "")

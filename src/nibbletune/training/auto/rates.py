@@ -21,8 +21,9 @@ from nibbletune.training.stopping import Stopping
 from nibbletune.training.trainer import Trainer, optimizer_for
 
 _FACTOR, _MOST_TRIALS, _HIGHEST_TRIED = 3, 5, 3e-3
-# A long run does best below the rate that wins a short one, and can collapse above it.
-_CAUTION = 0.6
+# A long run does best below the rate that wins a short one, and can collapse above it. The rate
+# is lowered by this, and by this power of the number of trials that would make an epoch.
+_CAUTION, _POWER_OF_LENGTH = 0.6, 0.3
 _TOKENS_IN_A_TRIAL, _FEWEST_STEPS, _MOST_STEPS, _FEWEST_THAT_TELL = 8000, 6, 50, 3
 _TOKENS_SCORED, _FEWEST_SCORED = 4000, 16
 _TIME_FOR_A_TRIAL, _TIME_FOR_ALL = 0.06, 0.3  # shares of --time
@@ -52,8 +53,11 @@ def rounded(rate: float) -> float:
     return float(f"{rate:.2g}")
 
 
-def best_rate(first: float, loss_at: Callable[[float], float | None]) -> float:
-    """Goes up from `first`, or else down, until the loss rises. `loss_at` gives None to stop."""
+def best_rate(first: float, loss_at: Callable[[float], float | None]) -> float | None:
+    """Goes up from `first`, or else down, until the loss rises. `loss_at` gives None to stop.
+
+    The result is None if the trials tell nothing.
+    """
     losses: dict[int, float] = {}
     power: int | None = 0
     while power is not None and len(losses) < _MOST_TRIALS:
@@ -65,12 +69,12 @@ def best_rate(first: float, loss_at: Callable[[float], float | None]) -> float:
         untried = [each for each in [best + 1] * can_rise + [best - 1] if each not in losses]
         power = next(iter(untried), None)
     if len(set(losses.values())) < 2 and math.inf not in losses.values():
-        return first  # the trials tell nothing
+        return None
     lower, middle, upper = (losses.get(best + side, math.inf) for side in (-1, 0, 1))
     # Between the trials, at the bottom of a parabola through three.
     bend = lower + upper - 2 * middle
     offset = (lower - upper) / (2 * bend) if 0 < bend < math.inf else 0
-    return rounded(_CAUTION * first * _FACTOR ** (best + offset))
+    return float(first * _FACTOR ** (best + offset))
 
 
 class Trials:
@@ -93,9 +97,18 @@ class Trials:
         filled = min(round(_TOKENS_IN_A_TRIAL * epoch / int(lengths.sum())), epoch)
         self._steps = min(max(filled, epoch // 10, _FEWEST_STEPS), _MOST_STEPS)
         self._warmup = self._steps // 4
+        self._caution = _CAUTION * min(self._steps / epoch, 1) ** _POWER_OF_LENGTH
         self.results: list[tuple[float, float | None]] = []
 
-    def loss_at(self, rate: float) -> float | None:
+    def rate_for_the_run(self) -> float:
+        first = self._trainer.objective.first_trial_lr
+        if (best := best_rate(first, self._loss_at)) is None:
+            why = "--time leaves no room for trials" if len(self.results) < 2 else "The trials tie"
+            say(f"{why}, so the learning rate is a usual one.")
+            return first
+        return rounded(best * self._caution)
+
+    def _loss_at(self, rate: float) -> float | None:
         """None if there is no time for it."""
         trainer, done = self._trainer, len(self.results)
         after_next = (time.monotonic() - self._began) * (done + 1) / max(done, 1)
