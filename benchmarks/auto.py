@@ -57,7 +57,7 @@ def sums(data: Path, folder: Path) -> Files:
         list(map(json.loads, (data / f"gsm8k/{name}.jsonl").read_bytes().splitlines()))
         for name in ("train", "test")
     )
-    return written(train[:200], folder / "train.jsonl"), written(test[:100], folder / "test.jsonl")
+    return written(train[:160], folder / "train.jsonl"), written(test[:100], folder / "test.jsonl")
 
 
 class Job(NamedTuple):
@@ -69,7 +69,7 @@ class Job(NamedTuple):
 
 JOBS = {
     "small-classifier": Job(ENCODER, "accuracy", lambda *at: banking(*at, 20, 600)),
-    "large-classifier": Job(ENCODER, "accuracy", lambda *at: banking(*at, 77, 6000)),
+    "large-classifier": Job(ENCODER, "accuracy", lambda *at: banking(*at, 77, 4000)),
     "tagging": Job(
         ENCODER,
         "entity_f1",

@@ -58,7 +58,7 @@ def command(
     at_keyboard = not as_json and sys.stdin.isatty() and sys.stdout.isatty()
     if at_keyboard:
         _ = dialogue.engine  # wait now, not after the first line
-        say("/clear forgets the conversation, Ctrl-C stops an answer, and /exit or Ctrl-D ends.")
+        say("/clear forgets the conversation, Ctrl-C stops an answer, and /exit ends.")
         if dialogue.sees:
             say("/image FILE shows the model a picture with your next line.")
 

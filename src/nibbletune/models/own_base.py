@@ -38,7 +38,8 @@ def write(model: Any, adapter: Adapter, folder: Path) -> None:
 
 def start_in(folder: Path) -> dict[str, Any]:
     """The adapter's first values, if its run kept them."""
-    return load_file(path) if (path := folder / run.BASE_FOLDER / _START_FILE).exists() else {}
+    path = folder / run.BASE_FOLDER / _START_FILE
+    return load_file(path, backend="pread") if path.exists() else {}
 
 
 def share(earlier: Path, later: Path) -> bool:
@@ -62,7 +63,11 @@ def install(model: nn.Module, record: run.RunRecord, folder: Path, *, allowed: b
         )
     try:
         files = sorted((folder / run.BASE_FOLDER).glob("*.safetensors"))
-        tensors = {key: tensor for file in files for key, tensor in load_file(file).items()}
+        tensors = {
+            key: tensor
+            for file in files
+            for key, tensor in load_file(file, backend="pread").items()
+        }
     except SafetensorError as error:
         raise NibbletuneError(f"{folder / run.BASE_FOLDER} is damaged: {error}") from None
     found = {}

@@ -177,7 +177,8 @@ def _train_from(
             word_tables.shrink(model, config.out.parent)
         optimizer = optimizer_for(model, task, config, averaged=course.is_averaged)
         if start.checkpoint:
-            optimizer.restore(load_file(start.checkpoint / OPTIMIZER_FILE))
+            # Not mapped, or Windows could not remove the checkpoint later.
+            optimizer.restore(load_file(start.checkpoint / OPTIMIZER_FILE, backend="pread"))
             say(f"Resuming from {start.checkpoint}")
         with (
             objective.attached(task, model, planner.spare_memory),
