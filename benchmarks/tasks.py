@@ -1,6 +1,6 @@
 """Each task on public data in NF4, beside the same job in peft on a float base.
 
-docs/tasks.md has the method. --data is a folder with banking77/, nlupp/ and wnut17/.
+docs/performance.md has the method. --data is a folder with banking77/, nlupp/ and wnut17/.
 """
 
 import argparse

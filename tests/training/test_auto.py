@@ -199,9 +199,10 @@ def test_a_repeated_answer_gives_its_share_too(llama, tmp_path):
     assert Counter(row["completion"] for row in held_out) == {"usual": 4, "rarer": 2}
 
 
-def test_one_input_cannot_be_split(train, tmp_path):
-    data = tiny.write_jsonl(tmp_path / "one.jsonl", [{"prompt": "q", "completion": "a"}] * 9)
-    with pytest.raises(nt.NibbletuneError, match="all have the same input"):
+@pytest.mark.parametrize("copies", [1, 9])
+def test_one_input_cannot_be_split(train, tmp_path, copies):
+    data = tiny.write_jsonl(tmp_path / "one.jsonl", [{"prompt": "q", "completion": "a"}] * copies)
+    with pytest.raises(nt.NibbletuneError, match="two different inputs"):
         train(data=data, auto=True)
 
 
@@ -214,6 +215,32 @@ def test_the_trials_find_the_bottom_of_a_valley(best):
 def test_the_trials_keep_away_from_a_rate_that_diverges():
     assert 1e-5 < rates.best_rate(3e-4, lambda rate: math.nan if rate > 2e-4 else -rate) < 1.01e-4
     assert rates.best_rate(3e-4, lambda _: 1.0) is rates.best_rate(3e-4, lambda _: None) is None
+
+
+def test_of_trials_that_tie_the_nearest_to_the_usual_rate_wins():
+    assert rates.best_rate(1e-4, lambda rate: float(rate > 2e-4)) > 3e-5
+
+
+def test_a_short_run_is_not_all_warmup():
+    config = nt.TrainConfig(model="m", data="d", out="o")
+    assert sizing.cadence(config, np.full(2000, 50), np.full(8, 50), 20)["warmup_steps"] == 5
+
+
+def test_a_run_that_time_cut_short_is_finished_and_a_dropped_flag_is_a_change(train, rows):
+    job = {"data": rows, "time": 0.001, "max_steps": 50, "resume": True}
+    assert train(**job, batch_size=8).steps == train(**job, batch_size=8).steps == 1
+    with pytest.raises(nt.NibbletuneError, match="--batch-size was 8, and is now left to --auto"):
+        train(**job)
+
+
+def test_a_reward_that_skips_the_untrained_model_costs_only_the_first_score(train, tmp_path):
+    def reward(completions, trainer_state, **_):
+        share = trainer_state.global_step / trainer_state.max_steps
+        return [len(text) + share if share else None for text in completions]
+
+    data = tiny.write_jsonl(tmp_path / "q.jsonl", objective_cases.QUESTIONS)
+    found = train(data=data, reward=reward, eval_split=2, max_steps=2, max_new_tokens=3)
+    assert not found.eval_before and "nothing to compare" in found.verdict
 
 
 def stop_of(losses, accuracies=None, held_out=100):

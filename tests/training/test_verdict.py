@@ -23,7 +23,7 @@ def test_a_short_run_says_so_first_and_last_and_its_next_command_runs(llama, dat
     assert status == 0
     assert stderr.index("too short to learn much: 2 steps") < stderr.index("trainable")
     assert "nothing was held out" in stdout and "Underfitting" in stdout
-    assert "word for word to 0 of 10 questions that it was trained on" in stdout
+    assert "word for word to 0 of 10 training questions" in stdout
     assert "nothing was held out" in (out / "report.html").read_text()
     if sys.platform != "win32":
         program, *words = shlex.split(stdout.splitlines()[-1])
@@ -76,7 +76,7 @@ def verdict_of(training, held_out, *, before=3.0, auto=None, recital=None, **set
         ({"training": 3, "held_out": [4]}, ["got worse", "--auto"]),
         ({"training": 3, "held_out": [4], "auto": "plateau"}, ["worse", "preview --model m"]),
         ({"training": 3, "held_out": [2.99]}, ["hardly changed"]),
-        ({"training": 1, "held_out": [None]}, ["not usable"]),
+        ({"training": 1, "held_out": [None]}, ["not usable", "--lr 0.00025", "--dtype float32"]),
         ({"training": 2, "held_out": [2], "lr": 1e-5}, ["100 steps at --lr 1e-05"]),
         (
             {"training": 1, "held_out": [2], "auto": "plateau", "recital": Recital((1, 9), (0, 9))},
@@ -175,7 +175,8 @@ def test_eval_against_the_base_shows_what_was_forgotten(run, llama, call, result
     assert found["against"]["loss"] == pytest.approx(original["loss"], rel=1e-5)
     rise = found["perplexity"] / packed["perplexity"] - 1
     assert found["forgotten"] == pytest.approx(rise, rel=1e-3) and rise > 0.2
-    assert f"{rise:.1%} higher"[-12:] in (said := call(*command)[1]) and "forgotten much" in said
+    assert "raised the perplexity" in (said := call(*command)[1]) and "forgotten much" in said
+    assert result("eval", llama, "--quant", "nf4", *command[2:])["forgotten"] is None
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,7 @@ def _lines(result: Any, against: str | None) -> Iterator[str]:
         metrics = dict(result.against)
         yield f"{against} itself: {summary(metrics.pop('loss'), metrics)}"
     if (forgotten := result.forgotten) is not None:
-        yield _forgetting(forgotten, "without its adapter" if result.base else f"for {against}")
+        yield _forgetting(forgotten)
     for name, entries in result.metrics.items():
         if entries and isinstance(entries, list):
             yield f"{name.replace('_', ' ')}:"
@@ -130,8 +130,8 @@ def _lines(result: Any, against: str | None) -> Iterator[str]:
                 yield "  (--json has more)"
 
 
-def _forgetting(rise: float, other: str) -> str:
-    change = f"The perplexity is {abs(rise):.1%} {'higher' if rise > 0 else 'lower'} than {other}"
+def _forgetting(rise: float) -> str:
+    change = f"Training has {'raised' if rise > 0 else 'lowered'} the perplexity by {abs(rise):.1%}"
     if rise < _UNNOTICED:
         return f"{change}: the model has forgotten next to nothing about text like this."
     if rise < _SERIOUS:

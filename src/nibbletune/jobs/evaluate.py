@@ -49,8 +49,10 @@ class Evaluation:
 
     @property
     def forgotten(self) -> float | None:
-        """With `against`: the share by which the adapter has raised the perplexity."""
-        before = self.against and self.perplexity and (self.base or self.against)["loss"]
+        """For a run that writes, with `against`: the share by which the adapter has raised the
+        perplexity. Quantization's part is left out, since the base has that too."""
+        writes = self.task in ("causal-lm", "seq2seq") and self.perplexity
+        before = self.base["loss"] if self.base and self.against and writes else None
         return math.expm1(min(self.loss - before, _LARGEST_EXPONENT)) if before else None
 
     def __getattr__(self, name: str) -> Any:

@@ -29,6 +29,7 @@ def read_recipe(path: Path, flags: dict[str, Any]) -> TrainConfig:
         raise NibbletuneError(f"{path}: there is no setting {unknown}.{hint}")
     pairs = (*ALTERNATIVES, ("epochs", "max_steps"))
     replaced = {name for pair in pairs if flags.keys() & pair for name in pair}
+    replaced |= {"auto"} if "time" in flags else set()
     try:
         config = TrainConfig(**{k: v for k, v in settings.items() if k not in replaced} | flags)
     except ValidationError as error:

@@ -152,6 +152,7 @@ def score(
 
 class Contrastive(Objective):
     name, task = "supervised", None
+    losses_compare = False  # a step has fewer candidates
     accumulate_gradients, score = staticmethod(accumulate_gradients), staticmethod(score)
 
 

@@ -49,6 +49,7 @@ class Grpo(Objective):
     implied_by, requires = ("reward",), "reward"
     defaults: ClassVar = {"beta": 0.0, "lr": 1e-4}
     judges_answers, loss_tells, if_no_loss = True, False, None
+    losses_compare = False
     headlines, first_trial_lr, most_held_out = ("reward",), 1e-4, 64
     charts: ClassVar = {"Reward": "reward", "Tokens in an answer": "answer_length"}
 

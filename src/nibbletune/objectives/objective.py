@@ -78,6 +78,7 @@ class Objective(Layout, ABC):
     charts: ClassVar[dict[str, str]] = {}  # for the report: each one's title, and its figure
     headlines: ClassVar[tuple[str, ...]] = ()  # in place of the task's
     undefined_at_first: ClassVar[tuple[str, ...]] = ()  # figures that only training gives a sense
+    losses_compare: ClassVar[bool] = True  # whether the training loss is on the held-out scale
     first_trial_lr: ClassVar[float] = 3e-4  # these two are for --auto
     most_held_out: ClassVar[int] = 500
     if_passed_over: ClassVar[str] = ""  # to say of data that it only could be asked for

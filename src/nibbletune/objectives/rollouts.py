@@ -39,7 +39,7 @@ class Rollouts:
     ) -> None:
         self._engine, self._tokenizer, self._rewards = engine, tokenizer, rewards
         self._config, self._stops, self._limit = model.config, stop_tokens(model, tokenizer), limit
-        self.state = SimpleNamespace(global_step=0, max_steps=0)  # as TRL tells a reward
+        self.state = SimpleNamespace(global_step=0, max_steps=1)  # as TRL tells a reward
 
     def of(
         self,

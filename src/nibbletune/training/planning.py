@@ -135,6 +135,9 @@ class Planner:
         )
         # The reference, and the live values while it stands in for them.
         others = 8.0 * self._model.trainable * self._has_reference
+        others += (
+            8.0 * self._model.trainable * self._config.auto
+        )  # the average, and a trial's start
         if (second := demands.second_model) and second.skeleton:
             alone: dict[str, Any] = {"in_use": 0, "trainable": 0, "longest": 0, "largest_step": 0}
             others += Needs.estimate(

@@ -152,13 +152,8 @@ def _changes(record: run.RunRecord, settings: dict[str, Any], new: run.Progress)
         changed["model"] = (old.model, new.model)
     if "matmul" not in before and settings.get("matmul") == "float":  # as it was then, always
         before = before | {"matmul": "float"}
-    chosen = old.auto.chosen if old.auto else {}
-    settings = settings | {
-        name: before.get(name, default)
-        for name, default in _defaults().items()
-        if (name in chosen and settings.get(name) in (None, LEFT_TO_AUTO))
-        or (settings.get(name) == LEFT_TO_AUTO and before.get(name, default) == default)
-    }
+    if old.auto:
+        settings = settings | {name: before[name] for name in _settled(old.auto, before, settings)}
     before = settings_that_matter(before)
     for name, value in settings_that_matter(settings).items():
         if before[name] != value:
@@ -171,18 +166,22 @@ def _changes(record: run.RunRecord, settings: dict[str, Any], new: run.Progress)
         yield from _data_changes("--eval-data", old.eval_data, new.eval_data)
 
 
+def _settled(auto: run.AutoRecord, before: dict[str, Any], settings: dict[str, Any]) -> set[str]:
+    """What is left to --auto now, as it was then; and the length of a run that --time cut short."""
+    left = {name for name, value in settings.items() if value == LEFT_TO_AUTO}
+    were_left = {name for name in left if name in auto.chosen or before[name] is None}
+    were_left |= left & {"epochs"} if before["epochs"] == 1 else set()  # which is never chosen
+    return were_left | ({"max_steps"} if auto.ended == "time" else set())
+
+
 def settings_that_matter(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in _in_effect(settings).items() if name not in _FREE}
 
 
-def _defaults() -> dict[str, Any]:
-    fields = TrainConfig.model_fields.items()
-    return {name: field.default for name, field in fields if not field.is_required()}
-
-
 def _in_effect(settings: dict[str, Any]) -> dict[str, Any]:
     """A default is the same spelt out, and a setting that a later release added has its default."""
-    full = _defaults() | settings
+    fields = TrainConfig.model_fields.items()
+    full = {name: field.default for name, field in fields if not field.is_required()} | settings
     return full | {
         "quant": full["quant"] or "nf4",
         "alpha": full["alpha"] or 2.0 * full["rank"],

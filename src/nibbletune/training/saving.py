@@ -23,7 +23,7 @@ from nibbletune.settings import TrainConfig
 from nibbletune.training.commands import how_to_continue
 from nibbletune.training.optimizer import Optimizer
 from nibbletune.training.publishing import Trackers
-from nibbletune.training.resuming import Start
+from nibbletune.training.resuming import LEFT_TO_AUTO, Start
 
 _MOMENTS = 2  # AdamW's
 _BYTES_PER_WORD = 150  # in tokenizer.json
@@ -73,7 +73,8 @@ class Saver:
                     self._write_run(stage, self._config.out, self._progress)
                     self._before_sharding = stage
                 self._set_room_aside()
-                stack.enter_context(self._trackers.started(self._config.out, self._settings))
+                known = {k: v for k, v in self._settings.items() if v != LEFT_TO_AUTO}
+                stack.enter_context(self._trackers.started(self._config.out, known))
                 yield
         finally:
             if not (self.newest or self._progress.finished):

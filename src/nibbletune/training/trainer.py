@@ -6,12 +6,14 @@ from typing import Any
 
 from nibbletune.data.examples import Examples
 from nibbletune.formats.run import ScoreRecord
-from nibbletune.objectives.objective import Objective, Score
+from nibbletune.objectives.objective import Halt, Objective, Score
 from nibbletune.processes import Processes
 from nibbletune.settings import TrainConfig
 from nibbletune.tasks.task import Runner, Task
 from nibbletune.training.optimizer import Optimizer
 from nibbletune.training.signals import StopSignals
+
+_TOKENS_OF_A_WAIT = 10_000
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,10 @@ class Trainer:
     def score_untrained(self) -> ScoreRecord | None:
         if not self.held_out:
             return None
-        score = self.score(self.held_out)
+        try:
+            score = self.score(self.held_out, shown=self.held_out.lengths.sum() > _TOKENS_OF_A_WAIT)
+        except Halt:  # a reward may pass over all of an untrained model's answers
+            return None
         undefined = self.objective.undefined_at_first
         metrics = {name: value for name, value in score.figures.items() if name not in undefined}
         return recorded(Score(score.loss, score.targets, metrics), 0)

@@ -26,7 +26,7 @@ class Recital:
 
     def __str__(self) -> str:
         parts = ["{} of {} held-out questions".format(*self.held_out)] if self.held_out else []
-        parts.append("{} of {} questions that it was trained on".format(*self.trained))
+        parts.append("{} of {} training questions".format(*self.trained))
         return f"It gives your answer word for word to {', and to '.join(parts)}."
 
 

@@ -17,15 +17,15 @@ from nibbletune.settings import TrainConfig
 from nibbletune.shell import command_line
 from nibbletune.training.auto import rates, sizing
 from nibbletune.training.auto.budget import Budget
-from nibbletune.training.auto.holdout import hold_out
+from nibbletune.training.auto.holdout import ONE_INPUT, hold_out
 from nibbletune.training.auto.plateau import Plateau
 from nibbletune.training.placement import Placement
-from nibbletune.training.schedule import steps_in_an_epoch
+from nibbletune.training.schedule import count_steps, steps_in_an_epoch
 from nibbletune.training.stopping import Stopping
 from nibbletune.training.trainer import Trainer
 
 _MOST_EPOCHS, _MOST_STEPS_OF_LITTLE_DATA = 20, 300
-_EPOCHS_OF_A_FALLING_RATE = 3
+_EPOCHS_OF_A_FALLING_RATE, _TIME_FOR_STEPS = 3, 0.5
 _TIME_FOR_CLOSING, _SECONDS_FOR_CLOSING = 0.1, 1.5  # the share is of --time
 _TOKENS_LIKE_THE_REPORT, _STEPS_LIKE_A_PICTURE = 2000, 20
 
@@ -86,6 +86,8 @@ class Auto(ByHand):
         self, plan: ModelPlan, inputs: Inputs, objective: Objective, place: Placement
     ) -> tuple[Examples, Examples | None]:
         task, lengths, budget = inputs.reader.task, inputs.data.examples.lengths, self._budget
+        if len(lengths) == 1 and "eval_split" in self._open:
+            raise NibbletuneError(ONE_INPUT)
         if budget.seconds:
             say(f"Planning for {duration(max(budget.left, 0))}, which is what is left of --time.")
         pace = place.processes.from_main(sizing.estimate_pace(plan, place) if budget.seconds else 1)
@@ -96,12 +98,15 @@ class Auto(ByHand):
         assert held_out
         self._choose(batch_size=sizing.batch_size(examples.lengths, objective))
         self._choose(schedule="constant", keep_best=True)
-        self._choose(**sizing.cadence(self.config, examples.lengths, held_out.lengths))
         self._epoch = steps_in_an_epoch(examples.lengths, self.config)
-        if not self.is_averaged or self.config.warmup_ratio is not None:  # they need the length
-            in_time = pace * budget.share(0.5) / int(examples.lengths.sum())
-            self._choose(max_steps=int(min(_EPOCHS_OF_A_FALLING_RATE, in_time) * self._epoch) or 1)
         tokens = int(examples.lengths.sum())
+        in_time = self._epoch * pace * budget.share(_TIME_FOR_STEPS) / tokens
+        if not self.is_averaged or self.config.warmup_ratio is not None:  # they need the length
+            self._choose(max_steps=int(min(_EPOCHS_OF_A_FALLING_RATE * self._epoch, in_time)) or 1)
+        self._longest = min(in_time, count_steps(examples.lengths, self.for_the_loop))
+        self._choose(
+            **sizing.cadence(self.config, examples.lengths, held_out.lengths, self._longest)
+        )
         pays = "init" in self._open and sizing.calibration_pays(
             self.config, plan, tokens, budget, pace, place
         )
@@ -119,12 +124,13 @@ class Auto(ByHand):
             return {"lr": rate} | ({"head_lr": max(least, rate)} if least else {})
 
         rate = self.config.lr
-        if "lr" in self._open:
+        if "lr" in self._open and self.config.max_steps != 0:
             trials = rates.Trials(
                 trainer,
                 lambda rate: self.config.model_copy(update=both(rate)),
                 self._progress,
                 self._budget,
+                self._longest,
             )
             rate, self._record.trials = trials.rate_for_the_run(), trials.results
         self._choose(**both(rate))
@@ -149,7 +155,8 @@ class Auto(ByHand):
         )
 
     def after_the_last_step(self) -> None:
-        if "max_steps" in self._open or (self._record.ended == "time" and self.is_averaged):
+        is_steady = self.is_averaged and self.config.warmup_ratio is None  # whatever its length
+        if "max_steps" in self._open or (self._record.ended == "time" and is_steady):
             self._record.ended = self._record.ended or "limit"
             self._open.add("max_steps")
             self._choose(max_steps=self._progress.step)

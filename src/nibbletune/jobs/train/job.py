@@ -120,7 +120,7 @@ def _settings_in_effect(
 ) -> dict[str, Any]:
     unused = {"out", "overwrite", "resume"} | (set() if plan.adapter else ADAPTER_SETTINGS)
     settings = config.model_dump(mode="json", exclude=unused)
-    waiting = [name for name in config.left_to_auto if settings.get(name) is not None]
+    waiting = config.left_to_auto & settings.keys()
     return (
         settings
         | dict.fromkeys(waiting, resuming.LEFT_TO_AUTO)

@@ -97,6 +97,9 @@ class Judge:
     def _diagnosis(self) -> tuple[str, tuple[str, str | None]]:
         """The sign that matters most, and the advice that follows from it."""
         config, auto = self.config, self.progress.auto
+        if self.after and self.after.loss is None:
+            sign = "Its numbers overflow, which a lower learning rate or float32 should prevent."
+            return sign, self._again("To try both", lr=config.lr / 4, dtype="float32")
         if auto and auto.ended == "time" and config.time and not self._has_worsened:
             sign = "Underfitting is likely: --time ran out before the score had levelled off."
             return sign, self._again("To give it more time", time=4 * config.time)
@@ -112,8 +115,7 @@ class Judge:
                 "on other questions. Facts that only one row states are not learnt that way."
             )
             advice = "If the model is to repeat your answers, train on every row for longer"
-            epochs = {"epochs": _EPOCHS_FOR_BY_HEART, "lr": max(config.lr, 1e-3)}
-            return sign, self._again(advice, without={"auto", "time", *_OF_THE_SCHEDULE}, **epochs)
+            return sign, self._by_heart(advice)
         if lowest := self._earlier_best:
             sign = (
                 f"Overfitting: the held-out score was better at step {lowest} than at the end, "
@@ -205,7 +207,9 @@ class Judge:
 
     @property
     def _has_wide_gap(self) -> bool:
-        if not (self._training and self.after and self.after.loss and self.objective.loss_tells):
+        if not (
+            self._training and self.after and self.after.loss and self.objective.losses_compare
+        ):
             return False
         first, last = self._training
         return last < self.after.loss / 2 and self.after.loss - last > _WIDE_GAP * first
@@ -224,8 +228,12 @@ class Judge:
 
     @property
     def _wants_every_row(self) -> bool:
-        is_small = sum(each.examples for each in self.progress.data) <= _MOST_LEARNT_BY_HEART
-        return is_small and bool(self.progress.auto and self.progress.auto.ended == "plateau")
+        has_levelled = bool(self.progress.auto and self.progress.auto.ended == "plateau")
+        return self._examples <= _MOST_LEARNT_BY_HEART and has_levelled and self._has_improved
+
+    @property
+    def _examples(self) -> int:
+        return sum(each.examples for each in self.progress.data)
 
     def _otherwise(self) -> tuple[str, str | None]:
         """After a bad result. If --auto had a free hand, the data is the likelier cause."""
@@ -234,14 +242,23 @@ class Judge:
         names = [name for name in TrainConfig.model_fields if name.endswith("_column")]
         names += ["task", "objective", "template", "max_length", "encoding", "prompt"]
         flags = [("model", self.asked.model), *(("data", d) for d in data_sets(self.asked.data))]
-        flags += [(name, value) for name in names if (value := getattr(self.asked, name))]
+        flags += [(name, value) for name in names if (value := getattr(self.config, name))]
         words = [word for name, value in flags for word in (f"--{name.replace('_', '-')}", value)]
         command = command_line(["nibbletune", "preview", *words]) if self._data else None
         return "Next, check that the model sees your rows as you meant them", command
 
     def _with_auto(self) -> tuple[str, str | None]:
+        if self._examples < 2 and not self.after:
+            return self._by_heart(
+                "One example is too few to hold any out. To train on it for longer"
+            )
         advice = "Next, let --auto find the settings and measure the result"
         return self._again(advice, without=_OF_THE_SCHEDULE, auto=True)
+
+    def _by_heart(self, advice: str) -> tuple[str, str | None]:
+        longer = {"epochs": max(_EPOCHS_FOR_BY_HEART, 2 * self.config.epochs)}
+        kept = {"lr": max(self.config.lr, 1e-3), "init": self.config.init}
+        return self._again(advice, without={"auto", "time", *_OF_THE_SCHEDULE}, **longer, **kept)
 
     def _again(
         self, advice: str, without: set[str] | None = None, **changes: Any
@@ -266,6 +283,7 @@ class Judge:
             words = ["chat", out]
         else:
             words = ["predict", out, "--data", self._data or "ROWS", "--out", "predictions.csv"]
+            words += ["--encoding", self.asked.encoding] if self.asked.encoding else []
         return "Next, try it", command_line(["nibbletune", *words])
 
     @property

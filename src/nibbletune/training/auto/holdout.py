@@ -11,6 +11,10 @@ from nibbletune.objectives.objective import Objective
 from nibbletune.tasks.task import Task
 
 _MOSTLY, _MOST_COMPARED = 2 / 3, 5000
+ONE_INPUT = (
+    "--auto holds out some examples to score, and needs at least two different inputs for that. "
+    "Add others, give --eval-data, or leave --auto out."
+)
 
 
 def hold_out(
@@ -24,10 +28,7 @@ def hold_out(
     groups = first_alike(prints.inputs)
     firsts, sizes = np.unique(groups, return_counts=True)
     if len(firsts) < 2:
-        raise NibbletuneError(
-            "--auto holds out some examples to score, and these all have the same input. Add "
-            "others, give --eval-data, or leave --auto out."
-        )
+        raise NibbletuneError(ONE_INPUT)
     kinds = _kinds(task, examples, firsts, sizes)
     chosen, room = list[int](), np.intp(count)
     order = _fair_order(kinds, np.random.default_rng(seed))

@@ -64,7 +64,9 @@ def best_rate(first: float, loss_at: Callable[[float], float | None]) -> float |
         if (loss := loss_at(rounded(first * _FACTOR**power))) is None:
             break
         losses[power] = loss if math.isfinite(loss) else math.inf
-        best = min(losses, key=lambda each: (losses[each], each))
+        best = min(
+            losses, key=lambda each: (losses[each], math.isfinite(losses[each]) and abs(each), each)
+        )
         can_rise = math.isfinite(losses[best]) and first * _FACTOR ** (best + 1) <= _HIGHEST_TRIED
         untried = [each for each in [best + 1] * can_rise + [best - 1] if each not in losses]
         power = next(iter(untried), None)
@@ -86,7 +88,9 @@ class Trials:
         config_at: Callable[[float], TrainConfig],
         progress: Progress,
         budget: Budget,
+        longest: float,
     ) -> None:
+        """`longest` is the most steps that the run can take, as far as is known."""
         assert trainer.held_out
         self._trainer, self._config_at, self._progress = trainer, config_at, progress
         self._budget, self._began = budget, time.monotonic()
@@ -97,7 +101,9 @@ class Trials:
         filled = min(round(_TOKENS_IN_A_TRIAL * epoch / int(lengths.sum())), epoch)
         self._steps = min(max(filled, epoch // 10, _FEWEST_STEPS), _MOST_STEPS)
         self._warmup = self._steps // 4
-        self._caution = _CAUTION * min(self._steps / epoch, 1) ** _POWER_OF_LENGTH
+        self._caution = (
+            _CAUTION * min(self._steps / max(min(epoch, longest), 1), 1) ** _POWER_OF_LENGTH
+        )
         self.results: list[tuple[float, float | None]] = []
 
     def rate_for_the_run(self) -> float:

@@ -43,7 +43,7 @@ def estimate_pace(plan: ModelPlan, place: Placement) -> float:
 
 def held_out_count(lengths: np.ndarray, objective: Objective, budget: Budget, pace: float) -> int:
     count, length = len(lengths), float(lengths.mean())
-    wanted = max(round(_SHARE_HELD_OUT * count), min(_FEWEST_HELD_OUT, count // 5), 1)
+    wanted = max(round(_SHARE_HELD_OUT * count), min(_FEWEST_HELD_OUT, count // 5), 1 + (count > 4))
     affordable = 2 * pace * budget.share(_TIME_FOR_A_SCORE) / length  # there is no backward pass
     return int(
         min(
@@ -63,12 +63,15 @@ def batch_size(lengths: np.ndarray, objective: Objective) -> int:
     return min(size, max(len(lengths) // _FEWEST_STEPS_IN_AN_EPOCH, 4 if len(lengths) > 8 else 2))
 
 
-def cadence(config: TrainConfig, trained: np.ndarray, held_out: np.ndarray) -> dict[str, Any]:
-    """From the examples' lengths, once the size of a step is known."""
+def cadence(
+    config: TrainConfig, trained: np.ndarray, held_out: np.ndarray, longest: float
+) -> dict[str, Any]:
+    """From the examples' lengths, once the size of a step and the most steps are known."""
     epoch = steps_in_an_epoch(trained, config)
     cheap = _TRAINED_FOR_EACH_SCORED * int(held_out.sum()) * epoch / int(trained.sum())
-    between = max(min(epoch / 2, _MOST_BETWEEN_SCORES), min(cheap, epoch), _FEWEST_BETWEEN_SCORES)
-    return {"eval_every": math.ceil(between), "warmup_steps": min(epoch // 2, _LONGEST_WARMUP)}
+    usual = min(epoch / 2, longest / 4)
+    between = max(min(usual, _MOST_BETWEEN_SCORES), min(cheap, epoch), _FEWEST_BETWEEN_SCORES)
+    return {"eval_every": math.ceil(between), "warmup_steps": int(min(usual, _LONGEST_WARMUP))}
 
 
 def calibration_pays(
