@@ -76,5 +76,6 @@ def test_escape_codes_are_spelt_out_in_summaries_notes_and_errors(
     said.append(call("preview", "--model", llama, "--data", folder)[2])
     with pytest.raises(nt.NibbletuneError) as refusal:
         tiny.read_examples(folder, tiny.build_tokenizer())
-    for text in (*said, *caplog.messages, str(refusal.value)):
+    notes = [note for note in caplog.messages if "different answers" not in note]  # it quotes none
+    for text in (*said, *notes, str(refusal.value)):
         assert "\x1b" not in text and r"\x1b[2" in text

@@ -105,7 +105,9 @@ class Judge:
             return sign, self._again("To give it more time", time=4 * config.time)
         if is_too_short(config, self.progress.step, self.task) and "lr" not in self._chosen:
             steps = counted(self.progress.step, "step")
-            sign = f"Underfitting is likely: {steps} at --lr {config.lr:g} teach very little."
+            sign = (
+                f"Underfitting is likely: very little is learnt in {steps} at --lr {config.lr:g}."
+            )
             return sign, self._with_auto()
         if not self.after:
             return "Overfitting cannot be seen without held-out examples.", self._with_auto()

@@ -30,12 +30,12 @@ def hold_out(
     if len(firsts) < 2:
         raise NibbletuneError(ONE_INPUT)
     kinds = _kinds(task, examples, firsts, sizes)
-    chosen, room = list[int](), np.intp(count)
+    chosen, room = list[int](), count
     order = _fair_order(kinds, np.random.default_rng(seed))
     for group in order:
         if sizes[group] <= room:
             chosen.append(firsts[group])
-            if not (room := room - sizes[group]):
+            if not (room := room - int(sizes[group])):
                 break
     # If every input has more copies than were asked for, one input goes with all of its own.
     return examples.divided(np.isin(groups, chosen or firsts[order[sizes[order].argmin()]]))
