@@ -282,6 +282,13 @@ def test_it_stops_when_neither_the_loss_nor_the_metric_improves():
     assert stop_of([2 - n / 20 for n in range(30)] + [1] * 20) == (400, 300)
 
 
+def test_a_near_tie_on_few_examples_goes_to_the_later_adapter():
+    losses = [2, 1, 1.1, 1.004, 1.008, 1.1]
+    assert stop_of(losses, held_out=8) == (60, 40)
+    assert stop_of(losses) == (40, 20)
+    assert stop_of(losses, [0.3, 0.6, 0.5, 0.5, 0.5, 0.5], held_out=8) == (60, 20)
+
+
 def test_it_ends_within_its_time_and_the_recipe_takes_the_same_steps(
     train, rows, monkeypatch, result, tmp_path
 ):

@@ -230,7 +230,7 @@ class Loop:
         improved = self.stopping.is_best(progress.latest)
         headline = self.objective.headline(self.trainer.task, figures)
         shown = self.objective.summary(result.loss, figures, digits=4, also=headline)
-        say(f"step {step}: held-out {shown}{', the best so far' * improved}")
+        say(f"step {step}: held-out {shown}{f', {self.stopping.praise}' * improved}")
         progress.scores_since_best = 0 if improved else progress.scores_since_best + 1
         if improved:
             progress.best, self.result_score = progress.latest, result

@@ -7,6 +7,8 @@ from nibbletune.settings import TrainConfig
 class Stopping:
     """By the held-out loss and --patience."""
 
+    praise = "the best so far"  # for the latest score, if it is the one to keep
+
     def __init__(self, config: TrainConfig, progress: Progress) -> None:
         self._config, self._progress = config, progress
 

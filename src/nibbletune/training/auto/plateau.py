@@ -42,13 +42,24 @@ class Plateau(Stopping):
 
     def is_best(self, score: ScoreRecord) -> bool:
         """It is if it sets a record for the task's metric, or one for the loss at no real cost
-        to that metric."""
+        to that metric, or if it ties with both."""
         earlier = [(math.inf, math.inf), *map(self._costs, self._record.scores)]
         self._record.scores.append(score)
         self._record.seconds = self._budget.spent
         (loss, metric), (lowest, best) = self._costs(score), map(min, zip(*earlier, strict=True))
         luck = _LUCKY_EXAMPLES / max(self._progress.held_out, 1)
-        return loss < math.inf and (metric < best or (loss < lowest and metric <= best + luck))
+        is_record = metric < best or (loss < lowest and metric <= best + luck)
+        self.praise = Stopping.praise if is_record else "as good as the best"
+        return loss < math.inf and (is_record or (metric <= best and loss < lowest + self._noise))
+
+    @property
+    def _noise(self) -> float:
+        """A few examples cannot tell losses this close apart, and the later adapter has learnt
+        more of what they lack. With --patience, a tie would keep the run going."""
+        before, lowest = self._progress.before, min(map(self._costs, self._record.scores))[0]
+        if self._progress.held_out >= FEW_HELD_OUT or self._config.patience or not before:
+            return 0.0
+        return 0.0 if before.loss is None else _SMALLEST_GAIN * max(before.loss - lowest, 0)
 
     def reason(self) -> str | None:
         progress, self._record.seconds = self._progress, self._budget.spent
