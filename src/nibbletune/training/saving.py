@@ -119,7 +119,7 @@ class Saver:
         if best and self._best_is_at_hand():
             tensors = peft.read_tensors(self._checkpoint_at(best.step).folder)
             adapter_files.restore(self._model, self._model._active, tensors)
-            say(f"The result is the adapter of step {best.step}, which scored best.")
+            say(f"The result is the adapter of step {best.step}. No other scored clearly better.")
         self._room.close()
         try:
             with atomic.replacing_files(out, output.replaced_files(out)) as stage:
