@@ -122,6 +122,11 @@ def _in_seconds(span: Any) -> Any:
 Size = Annotated[ByteSize, BeforeValidator(_with_unit)]
 
 
+def flag_for(name: str) -> str:
+    """A setting's name, as it is typed on the command line."""
+    return "--" + name.replace("_", "-")
+
+
 def parsed_targets(targets: str | list[str]) -> str | list[str]:
     """A list of names, whether it came as one or as a flag's text; or else a regex."""
     if isinstance(targets, str) and re.fullmatch(r"[\w., ]*", targets):
@@ -426,8 +431,8 @@ class TrainConfig(
     def _fits_together(self) -> Self:
         for pair in ALTERNATIVES:
             if all(getattr(self, name) is not None for name in pair):
-                first, second = (name.replace("_", "-") for name in pair)
-                raise ValueError(f"give --{first} or --{second}, not both")
+                first, second = map(flag_for, pair)
+                raise ValueError(f"give {first} or {second}, not both")
         if self.data is None:
             raise ValueError("give --data")
         if self.eval_split and self.eval_split > 1 and self.eval_split % 1:

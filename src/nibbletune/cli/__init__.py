@@ -32,6 +32,7 @@ from nibbletune.cli import (
 from nibbletune.cli.startup import prepare_process
 from nibbletune.errors import NibbletuneError, log, require_torch
 from nibbletune.progress import console, say
+from nibbletune.settings import flag_for
 
 # torch has no class for running out of memory but on a card, and each system words it differently.
 _NO_MEMORY = re.compile(
@@ -102,7 +103,7 @@ def _describe(error: Exception) -> str:
     if not isinstance(error, ValidationError):
         return str(error)
     return "; ".join(
-        "".join(f"--{str(name).replace('_', '-')}: " for name in fault["loc"][:1])
+        "".join(f"{flag_for(str(name))}: " for name in fault["loc"][:1])
         + fault["msg"].removeprefix("Value error, ")
         for fault in error.errors()
     )

@@ -20,7 +20,7 @@ from nibbletune.formats.prompting import MEDIA_OPTIONS, Prompting
 from nibbletune.models.sources import Source
 from nibbletune.models.taught import prompting_of
 from nibbletune.progress import say
-from nibbletune.settings import IMAGE_SIZES
+from nibbletune.settings import IMAGE_SIZES, flag_for
 from nibbletune.tasks.task import Task
 
 _LABELS = {"label", "labels", "category", "score"}
@@ -229,8 +229,8 @@ def with_options(
 ) -> Prompting:
     """The user's MEDIA_OPTIONS take the place of those that the model remembers."""
     given = {name: flags[name] for name in MEDIA_OPTIONS if flags.get(name) is not None}
-    if refused := [name.replace("_", "-") for name in given if name not in task.options]:
-        raise NibbletuneError(f"--{refused[0]} is not for {task.noun} of this kind.")
+    if refused := [flag_for(name) for name in given if name not in task.options]:
+        raise NibbletuneError(f"{refused[0]} is not for {task.noun} of this kind.")
     if given.get("image_size", IMAGE_SIZES[0]) not in IMAGE_SIZES:
         raise NibbletuneError(f"--image-size is from {IMAGE_SIZES[0]} to {IMAGE_SIZES[-1]} pixels.")
     return task.completed(taught.model_copy(update=given), tokenizer)

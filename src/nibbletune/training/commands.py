@@ -7,7 +7,7 @@ from typing import Any
 
 from nibbletune.objectives.rewards import is_code
 from nibbletune.processes import launching_words
-from nibbletune.settings import CHOSEN_BY_AUTO, TrainConfig, data_sets
+from nibbletune.settings import CHOSEN_BY_AUTO, TrainConfig, data_sets, flag_for
 from nibbletune.shell import command_line
 
 
@@ -21,31 +21,31 @@ def command_for(config: TrainConfig, path: Callable[[Any], str] = str) -> str | 
     """None if a setting is an object that only Python can give. `path` spells each path."""
     words = [*launching_words(), "train"]
     for name, field in TrainConfig.model_fields.items():
-        value, flag = getattr(config, name), name.replace("_", "-")
+        value, flag = getattr(config, name), flag_for(name)
         if name in ("data", "eval_data", "calibration"):
             if not all(isinstance(each, Path) for each in data_sets(value)):
                 return None
-            words += [word for each in data_sets(value) for word in (f"--{flag}", path(each))]
+            words += [word for each in data_sets(value) for word in (flag, path(each))]
         elif name == "reward":
             if not all(isinstance(each, str) for each in value or ()):
                 return None
-            words += [word for each in value or () for word in (f"--{flag}", _reward(each, path))]
+            words += [word for each in value or () for word in (flag, _reward(each, path))]
         elif name in ("overwrite", "resume") or (
             value == field.default and not _default_must_be_said(config, name)
         ):
             continue
         elif isinstance(value, bool):
-            words.append(f"--{flag}" if value else f"--no-{flag}")
+            words.append(flag if value else flag_for(f"no_{name}"))
         elif isinstance(value, dict):
-            words += [f"--{flag}", json.dumps(value)]
+            words += [flag, json.dumps(value)]
         elif name == "max_memory":
-            words += [f"--{flag}", f"{int(value)}B"]
+            words += [flag, f"{int(value)}B"]
         elif name == "time":
-            words += [f"--{flag}", f"{value:.15g}s" if value % 60 else f"{value // 60:.0f}m"]
+            words += [flag, f"{value:.15g}s" if value % 60 else f"{value // 60:.0f}m"]
         elif name in ("model", "out", "template", "teacher"):
-            words += [f"--{flag}", path(value)]
+            words += [flag, path(value)]
         else:
-            words += [f"--{flag}", ",".join(value) if isinstance(value, list) else str(value)]
+            words += [flag, ",".join(value) if isinstance(value, list) else str(value)]
     return command_line(words)
 
 

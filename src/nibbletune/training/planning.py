@@ -135,9 +135,8 @@ class Planner:
         )
         # The reference, and the live values while it stands in for them.
         others = 8.0 * self._model.trainable * self._has_reference
-        others += (
-            8.0 * self._model.trainable * self._config.auto
-        )  # the average, and a trial's start
+        # The average, and a trial's start.
+        others += 8.0 * self._model.trainable * self._config.auto
         if (second := demands.second_model) and second.skeleton:
             alone: dict[str, Any] = {"in_use": 0, "trainable": 0, "longest": 0, "largest_step": 0}
             others += Needs.estimate(

@@ -10,7 +10,7 @@ from typing import Any
 from nibbletune.errors import NibbletuneError, log
 from nibbletune.formats import checkpoints, output, peft, run
 from nibbletune.objectives.rewards import is_code
-from nibbletune.settings import DEFAULT_BATCH_SIZE, TrainConfig, parsed_targets
+from nibbletune.settings import DEFAULT_BATCH_SIZE, TrainConfig, flag_for, parsed_targets
 
 # These do not change the result, or are compared by what they name.
 _FREE = {"save_every", "save_minutes", "keep_checkpoints", "device", "max_memory", "shard"}
@@ -160,7 +160,7 @@ def _changes(record: run.RunRecord, settings: dict[str, Any], new: run.Progress)
             changed[name] = (before[name], value)
     for name, values in changed.items():
         was, now = ("not set" if value is None else value for value in values)
-        yield f"--{name.replace('_', '-')} was {was}, and is now {now}"
+        yield f"{flag_for(name)} was {was}, and is now {now}"
     if not changed:  # or the tokens would differ for that reason alone
         yield from _data_changes("--data", old.data, new.data)
         yield from _data_changes("--eval-data", old.eval_data, new.eval_data)

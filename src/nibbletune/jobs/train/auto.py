@@ -13,7 +13,7 @@ from nibbletune.jobs.train.model import plan_model
 from nibbletune.models.plan import ModelPlan
 from nibbletune.objectives.objective import Objective
 from nibbletune.progress import say
-from nibbletune.settings import TrainConfig
+from nibbletune.settings import TrainConfig, flag_for
 from nibbletune.shell import command_line
 from nibbletune.training.auto import rates, sizing
 from nibbletune.training.auto.budget import Budget
@@ -194,5 +194,5 @@ class Auto(ByHand):
             if usual.get(name) != self._record.chosen[name]
         }
         return command_line(
-            word for name, value in shown.items() for word in (f"--{name.replace('_', '-')}", value)
+            word for name, value in shown.items() for word in (flag_for(name), value)
         )

@@ -28,8 +28,8 @@ def at_hand(checkpoint: Path, config: TrainConfig, processes: Processes) -> Path
     is_same = described == processes.from_main(described)
     usable = processes.is_main or (is_same and _opens(checkpoint, base))
     # One process receives it for all on its machine, since an own base is large.
-    receives = not usable and rank_on_this_machine() == 0
-    receives |= not usable and processes.rank == rank_on_this_machine()  # beside the main one
+    is_beside_main = processes.rank == rank_on_this_machine()
+    receives = not usable and (rank_on_this_machine() == 0 or is_beside_main)
     for stale in config.out.glob(f"{_RECEIVED}*"):  # a killed process leaves its copy
         shutil.rmtree(stale, ignore_errors=True)
     receivers = [rank for rank, each in enumerate(processes.gathered(receives)) if each]

@@ -8,7 +8,7 @@ from nibbletune.formats.run import Progress, RunRecord
 from nibbletune.jobs.train.checkpoint_copy import at_hand
 from nibbletune.models.provenance import base_of
 from nibbletune.processes import Processes
-from nibbletune.settings import TrainConfig
+from nibbletune.settings import TrainConfig, flag_for
 from nibbletune.team.folders import within
 from nibbletune.training import resuming
 
@@ -63,7 +63,7 @@ def require_same_model(model: Any, processes: Processes) -> None:
 def _require_same(jobs: list[dict[str, Any]]) -> None:
     for rank, job in enumerate(jobs):
         if changed := [name for name in jobs[0] | job if job.get(name) != jobs[0].get(name)]:
-            flags = ", ".join(f"--{name.replace('_', '-')}" for name in changed)
+            flags = ", ".join(map(flag_for, changed))
             raise NibbletuneError(
                 f"The processes differ in their data or settings: process {rank} has another "
                 f"{flags} than process 0. Give each the same."

@@ -13,7 +13,7 @@ from nibbletune.formats.run import Progress, ScoreRecord
 from nibbletune.jobs.report.recital import Recital
 from nibbletune.jobs.train.shortness import is_too_short
 from nibbletune.objectives.objective import Objective
-from nibbletune.settings import CHOSEN_BY_AUTO, TrainConfig, data_sets
+from nibbletune.settings import CHOSEN_BY_AUTO, TrainConfig, data_sets, flag_for
 from nibbletune.shell import command_line
 from nibbletune.tasks.task import Task
 from nibbletune.training.auto.plateau import FEW_HELD_OUT
@@ -245,7 +245,7 @@ class Judge:
         names += ["task", "objective", "template", "max_length", "encoding", "prompt"]
         flags = [("model", self.asked.model), *(("data", d) for d in data_sets(self.asked.data))]
         flags += [(name, value) for name in names if (value := getattr(self.config, name))]
-        words = [word for name, value in flags for word in (f"--{name.replace('_', '-')}", value)]
+        words = [word for name, value in flags for word in (flag_for(name), value)]
         command = command_line(["nibbletune", "preview", *words]) if self._data else None
         return "Next, check that the model sees your rows as you meant them", command
 

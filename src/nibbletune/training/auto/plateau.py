@@ -50,13 +50,13 @@ class Plateau(Stopping):
         luck = _LUCKY_EXAMPLES / max(self._progress.held_out, 1)
         is_record = metric < best or (loss < lowest and metric <= best + luck)
         self.praise = Stopping.praise if is_record else "as good as the best"
-        return loss < math.inf and (is_record or (metric <= best and loss < lowest + self._noise))
+        is_tie = metric <= best and loss < lowest + self._noise(min(loss, lowest))
+        return loss < math.inf and (is_record or is_tie)
 
-    @property
-    def _noise(self) -> float:
+    def _noise(self, lowest: float) -> float:
         """A few examples cannot tell losses this close apart, and the later adapter has learnt
         more of what they lack. With --patience, a tie would keep the run going."""
-        before, lowest = self._progress.before, min(map(self._costs, self._record.scores))[0]
+        before = self._progress.before
         if self._progress.held_out >= FEW_HELD_OUT or self._config.patience or not before:
             return 0.0
         return 0.0 if before.loss is None else _SMALLEST_GAIN * max(before.loss - lowest, 0)
